@@ -1,5 +1,7 @@
 """Every op against fp64, and small examples whose results are known."""
 
+import itertools
+
 import pytest
 import torch
 from mhc_cases import (
@@ -94,6 +96,26 @@ def test_weight_dtypes(mhc_device, weight_dtype, hidden):
     case = make_case(9, hidden, device=mhc_device, weight_dtype=weight_dtype)
     case.gain = case.gain.to(weight_dtype)
     check_family(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gain_dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "hidden"), [(5, 3072), (5, 9216), (5, 2312), (400, 3072)])
+def test_post_and_collapse_in_every_dtype(poisoned_outputs, tokens, hidden, dtype, gain_dtype):
+    case = make_case(tokens, hidden, dtype=dtype)
+    residual = mhc.post(*case.post_args)
+    assert_activations_close(residual, exact("post", *case.post_args))
+    broadcast = case.x.unsqueeze(1).expand(-1, 4, -1)
+    for mix, gain in itertools.product([case.pre_mix, "first"], [None, case.gain.to(gain_dtype)]):
+        fused = mhc.post_collapse(*case.post_args, mix, norm_weight=gain, stream_mean=True)
+        assert_same_bits(fused[:2], (residual, mhc.collapse(residual, mix, norm_weight=gain)))
+        assert_activations_close(fused.stream_mean, residual.double().mean(-2))
+        for streams in (residual, broadcast):
+            assert_activations_close(
+                mhc.collapse(streams, mix, norm_weight=gain),
+                exact("collapse", streams, mix, norm_weight=gain),
+            )
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,11 @@ from slotmap import mhc
 
 FORMS = ["own", "carried", "first"]
 # On both sides of every choice that the launchers make on an H100: a second tile, more tiles than
-# clusters, each split of a token over CTAs, the rings wrapping, and a second pass over scratch.
-BATCH_SIZES = [2, 8, 9, 33, 56, 57, 66, 67, 98, 99, 197, 198, 395, 396, 449, 897, 2600]
+# clusters, the rings wrapping, and a second pass over scratch.
+PROJECTION_SIZES = [2, 8, 9, 33, 56, 57, 449, 897, 2600]
+# And of each split of a token over CTAs, with a norm and without.
+SPLIT_SIZES = [49, 50, 66, 67, 79, 80, 98, 99, 100, 132, 133, 143, 144, 197, 198, 395, 396]
+BATCH_SIZES = PROJECTION_SIZES + SPLIT_SIZES
 
 
 def every_op(case):

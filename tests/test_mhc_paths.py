@@ -40,6 +40,8 @@ def check_streams(case):
         result = run("post_collapse", *case.post_args, case.pre_mix, norm_weight=gain)
         expected = exact("collapse", result.residual, case.pre_mix, norm_weight=gain)
         assert_activations_close(result.layer_input, expected)
+        alone = run("collapse", result.residual, case.pre_mix, norm_weight=gain)
+        assert_activations_close(alone, expected)
 
 
 @pytest.mark.parametrize("hidden", range(1024, 7169, 1024))
@@ -82,6 +84,12 @@ def test_each_portable_kernel(n, hidden, dtype):
     case = make_case(10, hidden, n, dtype, "cpu", weight_dtype=dtype)
     check_post_pre(case, "own")
     check_streams(case)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("hidden", [1024, 8192])
+def test_a_leaf_a_thread_with_a_norm(hidden, dtype):
+    check_streams(make_case(2, hidden, dtype=dtype, device="cpu"))
 
 
 @pytest.mark.parametrize(

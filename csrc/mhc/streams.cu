@@ -1,214 +1,133 @@
-// The post and collapse stages for any shape, dtype and GPU, in one pass over memory.
-//
-// Grid: (parts, tokens). A token's slices are dealt evenly to its parts, and a thread takes 8
-// columns of every stream at a time. Only the RMSNorm ties the parts together, and makes them a
-// cluster.
+// Chooses one of the kernels in streams/ and its grid. No choice here changes a result's bits.
 #include <algorithm>
 
 #include "mhc/launch.h"
-#include "mhc/row_squares.cuh"
+#include "mhc/streams/kernels.cuh"
 #include "runtime/launch.h"
 
 namespace slotmap::mhc {
+namespace streams {
 namespace {
 
-constexpr int kWidth = 8;  // a thread's columns
-constexpr int kMaxThreads = 256;
-constexpr int kCtasPerSm = 3;             // in a grid that fills the GPU
-constexpr int kMaxParts = 8;              // the largest cluster that every GPU with clusters runs
 constexpr int kMaxHeldBytes = 47 * 1024;  // with RowSquares, under the 48 KB that need no opt-in
 
-struct StreamsParams : Params {
-  int64_t first_token;
-  int part_columns;
-  bool evicts_first, prefetches;
-  bool holds_in_shared;  // where the collapse waits for its norm; else in layer_input
+using Kernel = void (*)(KernelParams);
+
+// Indexed by the stages.
+struct Kernels {
+  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> leaf, loop;
 };
 
-// All but kAny have four streams, and rows of whole, aligned vectors. The post step on its own is
-// compiled apart, since it is short enough for the other stages' branches to show.
-enum class Form { kAny, kUsual, kUsualPost };
-
-// Four CTAs an SM leave a thread 64 registers, and keep enough loads in flight to fill the bus.
-constexpr int min_ctas(Form form, int element_size) {
-  if (form == Form::kAny) return 1;
-  if (element_size == 4) return 2;
-#if __CUDA_ARCH__ >= 1000
-  if (form == Form::kUsual) return 3;  // Blackwell's code would spill
-#endif
-  return 4;
+template <class T>
+Kernels list_kernels() {
+  Kernels kernels{};
+  kernels.leaf[kPost] = leaf_kernel<T, kPost>;
+  kernels.leaf[kCollapse] = leaf_kernel<T, kCollapse>;
+  kernels.leaf[kCollapse | kNorm] = leaf_norm_kernel<T, kCollapse | kNorm>;
+  kernels.leaf[kPost | kCollapse] = leaf_kernel<T, kPost | kCollapse>;
+  kernels.leaf[kPost | kCollapse | kNorm] = leaf_norm_kernel<T, kPost | kCollapse | kNorm>;
+  kernels.loop[kCollapse | kNorm] = loop_kernel<T, kCollapse | kNorm>;
+  kernels.loop[kPost | kCollapse | kNorm] = loop_kernel<T, kPost | kCollapse | kNorm>;
+  kernels.loop[kAnyCall] = loop_kernel<T, kAnyCall>;
+  return kernels;
 }
 
-template <class T, Form kForm>
-__global__ __launch_bounds__(kMaxThreads, min_ctas(kForm, sizeof(T))) void streams_kernel(
-    const __grid_constant__ StreamsParams p) {
-  constexpr bool kUsual = kForm != Form::kAny, kPostOnly = kForm == Form::kUsualPost;
-  constexpr int kStreams = kUsual ? 4 : kMaxStreams;
-  __shared__ RowSquares norm;
-  extern __shared__ uint4 dynamic_shared[];
+// Indexed by the DType.
+const Kernels kKernels[] = {list_kernels<bf16>(), list_kernels<fp16>(), list_kernels<float>()};
 
-  const int n = kUsual ? kStreams : p.num_streams;
-  const int64_t token = p.first_token + blockIdx.y;
-  const int begin = blockIdx.x * p.part_columns, size = min(p.part_columns, p.hidden - begin);
-  const int first = threadIdx.x * kWidth, step = blockDim.x * kWidth;
-  const bool has_post = kPostOnly || p.x, has_norm = !kPostOnly && p.norm_weight.data;
-  const int num_inputs = has_post || p.collapse != Collapse::kFirst ? n : 1;
-  const ptx::CachePolicy policy(p.evicts_first);
-
-  // This CTA's columns in row `index` of a [rows, H] tensor.
-  const auto row = [&](const void* tensor, int64_t index) {
-    return static_cast<T*>(const_cast<void*>(tensor)) + index * p.hidden + begin;
-  };
-  const T* const residual = row(p.residual, p.is_broadcast ? token : token * n);
-  const int stream_stride = p.is_broadcast ? 0 : p.hidden;
-  const auto read = [&]<class U>(const U* from, int column) {
-    return load_up_to<kWidth, kUsual>(from + column, size - column);
-  };
-  const auto read_input = [&](const T* from, int column) {
-    if constexpr (kUsual) return load_once<kWidth>(from + column, policy);
-    return read(from, column);
-  };
-  const auto write = [&](T* to, int column, const Packed<T, kWidth>& packed) {
-    if constexpr (kUsual) return store(ptx::opaque(to + column), packed);
-    store_up_to(to + column, size - column, packed);
-  };
-  const auto read_mix = [&](const float* mixes, int64_t index) {
-    return widen(load_up_to<kStreams, kUsual>(mixes + index * n, n));
-  };
-  const auto read_gain = [&](int column) {
-    Floats<kWidth> gain;
-    with_type(p.norm_weight.dtype, [&]<class U>(U) {
-      gain = widen(read(static_cast<const U*>(p.norm_weight.data) + begin, column));
-    });
-    return gain;
-  };
-
-  ptx::start_successor();
-  if (p.prefetches && first < size) {
-    for (int i = 0; i < num_inputs; ++i) ptx::prefetch_line(residual + i * stream_stride + first);
-    if (has_post) {
-      ptx::prefetch_line(row(p.x, token) + first);
-      ptx::prefetch_line(p.post_mix + token * n);
-      ptx::prefetch_line(p.comb_mix + token * n * n);
-    }
-    if (p.pre_mix) ptx::prefetch_line(p.pre_mix + token * n);
-    if (has_norm) ptx::prefetch_line(p.norm_weight.address(begin + first));
-  }
-  if (has_norm) norm.begin();
-  ptx::wait_for_predecessor();
-
-  Floats<kStreams> post_mix{}, comb_mix[kStreams]{}, pre_mix{};
-  if (!kPostOnly && p.pre_mix) pre_mix = read_mix(p.pre_mix, token);
-  if (has_post) {
-    post_mix = read_mix(p.post_mix, token);
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) {
-      if (i < n) comb_mix[i] = read_mix(p.comb_mix, token * n + i);
-    }
-  }
-  // The gain would take 8 registers through the loop, so it waits in L1.
-  if (has_norm && first < size) ptx::prefetch_line_to_l1(p.norm_weight.address(begin + first));
-
-  T* const layer_input = row(p.layer_input, token);
-  for (int column = first; column < size; column += step) {
-    std::array<Packed<T, kWidth>, kStreams> packed{};
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) {
-      if (i < num_inputs) packed[i] = read_input(residual + i * stream_stride, column);
-    }
-    if (has_post) {
-      const auto x = widen(read_input(row(p.x, token), column));
-      const Columns before(packed, n);
-#pragma unroll
-      for (int j = 0; j < kStreams; ++j) {
-        if (j >= n) break;
-        packed[j] = narrow<T>(before.post(j, x, post_mix, comb_mix));
-        write(row(p.new_residual, token * n + j), column, packed[j]);
-      }
-    }
-    if (kPostOnly || p.collapse == Collapse::kNone) continue;
-
-    const Columns after(packed, n);
-    const auto collapsed =
-        p.collapse == Collapse::kFirst ? packed[0] : narrow<T>(after.collapse(pre_mix));
-    if (p.holds_in_shared) {
-      store(reinterpret_cast<T*>(dynamic_shared) + column, collapsed);
-    } else {
-      write(layer_input, column, collapsed);
-    }
-    if (p.stream_mean) write(row(p.stream_mean, token), column, narrow<T>(after.mean()));
-  }
-  if (!has_norm) return;
-
-  const T* const held = p.holds_in_shared ? reinterpret_cast<T*>(dynamic_shared) : layer_input;
-  Floats<kWidth> gain = read_gain(first);
-  const float squares = norm.total(chunks_per_slice(p.hidden), [&](int column) {
-    return load_up_to<kLeafColumns, kUsual>(held + column, size - column);
-  });
-  const float inverse = inverse_rms(squares, p.hidden, p.config.norm_eps);
-  for (int column = first; column < size; column += step) {
-    if (column != first) gain = read_gain(column);
-    write(layer_input, column, normalized(read(held, column), inverse, gain));
-  }
-  norm.end();
+int stages_of(const Params& params) {
+  const int post = params.x ? kPost : 0;
+  if (params.collapse == Collapse::kNone) return post;
+  return post | kCollapse | (params.norm_weight.data ? kNorm : 0);
 }
 
-auto find_kernel(DType dtype, Form form) {
-  void (*kernel)(StreamsParams);
-  with_type(dtype, [&]<class T>(T) {
-    kernel = std::array{streams_kernel<T, Form::kAny>, streams_kernel<T, Form::kUsual>,
-                        streams_kernel<T, Form::kUsualPost>}[static_cast<int>(form)];
-  });
-  return kernel;
+struct Plan {
+  Kernel kernel;
+  int parts, part_columns, threads;
+  int held_bytes = 0;  // of dynamic shared memory
+};
+
+// Without a norm: even parts, as large as a CTA can take once the GPU is full.
+Plan plan_free_leaves(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
+  const int leaves = p.hidden / kLeafColumns;
+  const bool fills_gpu = p.num_tokens * leaves >= 3 * gpu.num_sms * kMaxThreads;
+  const int parts = ceil_div(leaves, fills_gpu ? kMaxThreads : kMaxThreads / 2);
+  const int threads = round_up(ceil_div(leaves, parts), kWarpSize);
+  return {kernel, parts, threads * kLeafColumns, threads};
 }
 
-// Splits a token's row until the GPU is full and, where no norm ties the parts, until a CTA is
-// small and a thread has one vector. A part keeps at least a warp's worth of columns.
-int choose_parts(const Params& params, const Gpu& gpu) {
-  const bool has_norm = params.norm_weight.data != nullptr;
-  if (has_norm && !gpu.has_clusters()) return 1;
+// A cluster is slow to start, so a row is split only until every SM has work; but small CTAs fit
+// better beside the projection's. A part keeps at least a warp's worth of columns.
+Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
+  const bool has_norm = p.stages & kNorm;
+  const int most_parts = has_norm && !gpu.has_clusters() ? 1 : kMaxParts;
+  const int enough_ctas = p.has_projection() ? 3 * gpu.num_sms : 3 * gpu.num_sms / 2;
   int parts = 1;
-  for (; parts < kMaxParts && params.hidden / parts >= 2 * kWarpSize * kWidth; parts *= 2) {
-    const bool fills_gpu = params.num_tokens * parts >= kCtasPerSm * gpu.num_sms;
-    if (fills_gpu && (has_norm || params.hidden / parts <= kMaxThreads / 2 * kWidth)) break;
+  while (parts < most_parts && p.num_tokens * parts < enough_ctas &&
+         p.hidden / parts >= 2 * kWarpSize * kLoopColumns) {
+    parts *= 2;
   }
-  return parts;
+  const int part_columns = chunks_per_slice(p.hidden) * kChunkColumns * kSlices / parts;
+  const int vectors = ceil_div(std::min(part_columns, p.hidden), kLoopColumns);
+  const int threads = round_up(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), kWarpSize);
+  const int bytes = vectors * kLoopColumns * size_of(p.dtype);
+  return {kernel, parts, part_columns, threads, has_norm && bytes <= kMaxHeldBytes ? bytes : 0};
+}
+
+Plan choose_plan(const KernelParams& p, const Gpu& gpu) {
+  const auto& [leaf, loop] = kKernels[static_cast<int>(p.dtype)];
+  if (p.num_streams != 4 || p.hidden % kLoopColumns != 0) return plan_loop(loop[kAnyCall], p, gpu);
+  if (!(p.stages & kNorm)) return plan_free_leaves(leaf[p.stages], p, gpu);
+
+  const int part_columns = p.hidden / kMaxParts, threads = part_columns / kLeafColumns;
+  const bool fits_leaves = p.hidden % (kSlices * kChunkColumns) == 0 && threads <= kMaxThreads;
+  // A loop is faster once the grid outgrows one wave, or there are more clusters than SMs.
+  const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * kMaxParts, gpu.num_sms);
+  const bool is_small =
+      p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinLeafCtas * kMaxThreads;
+  if (fits_leaves && is_small && gpu.has_clusters()) {
+    return {leaf[p.stages], kMaxParts, part_columns, threads};
+  }
+  return plan_loop(loop[p.stages], p, gpu);
+}
+
+// A small batch can arrive while the kernel ahead still runs, and a large one gains 1 to 2%. A
+// batch in between, whose results stay in L2, loses 10% or more.
+bool gains_from_prefetch(const KernelParams& p) {
+  return p.num_tokens * p.hidden * size_of(p.dtype) <= 512 * 1024 || !p.evicts_first;
 }
 
 }  // namespace
+}  // namespace streams
 
 void load_streams() {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const Form form : {Form::kAny, Form::kUsual, Form::kUsualPost}) {
-      slotmap::load(find_kernel(dtype, form));
+  for (const auto& [leaf, loop] : streams::kKernels) {
+    for (const auto& by_stages : {leaf, loop}) {
+      for (const streams::Kernel kernel : by_stages) {
+        if (kernel) slotmap::load(kernel);
+      }
     }
   }
 }
 
 void launch_streams(const Params& params, const StreamGuard& on) {
-  const Form form = params.num_streams != 4 || params.hidden % kWidth != 0 ? Form::kAny
-                    : params.collapse == Collapse::kNone                   ? Form::kUsualPost
-                                                                           : Form::kUsual;
-  const bool has_norm = params.norm_weight.data != nullptr;
-  const int parts = choose_parts(params, on.gpu());
-  StreamsParams p{params};
-  p.part_columns = chunks_per_slice(p.hidden) * kChunkColumns * kSlices / parts;
+  using namespace streams;
+  KernelParams p{params};
+  p.stages = stages_of(params);
+  const Plan plan = choose_plan(p, on.gpu());
+  p.part_columns = plan.part_columns;
+  p.holds_in_shared = plan.held_bytes > 0;
   p.evicts_first = evicts_inputs_first(params, on.gpu());
-  p.prefetches = 2 * p.num_tokens <= on.gpu().num_sms;  // else the grid starts too late to gain
-
-  const int vectors = ceil_div(std::min(p.part_columns, p.hidden), kWidth);
-  const int held_bytes = vectors * kWidth * size_of(p.dtype);
-  p.holds_in_shared = has_norm && held_bytes <= kMaxHeldBytes;
-  const int threads = round_up(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), kWarpSize);
+  p.prefetches = gains_from_prefetch(p);
 
   constexpr int64_t kMaxGridRows = 65535;
   for (p.first_token = 0; p.first_token < p.num_tokens; p.first_token += kMaxGridRows) {
     const LaunchShape shape{
-        .grid = dim3(parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
-        .block = dim3(threads),
-        .shared_bytes = p.holds_in_shared ? size_t(held_bytes) : 0,
-        .cluster_size = has_norm ? unsigned(parts) : 1};
-    launch(find_kernel(p.dtype, form), shape, on, p);
+        .grid = dim3(plan.parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
+        .block = dim3(plan.threads),
+        .shared_bytes = size_t(plan.held_bytes),
+        .cluster_size = p.stages & kNorm ? unsigned(plan.parts) : 1};
+    launch(plan.kernel, shape, on, p);
   }
 }
 

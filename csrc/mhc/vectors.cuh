@@ -82,9 +82,10 @@ SLOTMAP_DEVICE Packed<T, kSize> load(const T* from) {
 template <int kSize, class T>
 SLOTMAP_DEVICE Packed<T, kSize> load_once(const T* global, ptx::CachePolicy policy) {
   Packed<T, kSize> packed;
+  constexpr int kStep = alignof(decltype(packed)) / 4;
 #pragma unroll
-  for (int w = 0; w < packed.kWords; w += 4) {
-    ptx::load_once(packed.words + w, reinterpret_cast<const uint32_t*>(global) + w, policy);
+  for (int w = 0; w < packed.kWords; w += kStep) {
+    ptx::load_once<kStep>(packed.words + w, reinterpret_cast<const uint32_t*>(global) + w, policy);
   }
   return packed;
 }

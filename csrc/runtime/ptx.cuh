@@ -28,11 +28,6 @@ SLOTMAP_DEVICE void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Not safe before wait_for_predecessor(): L1 would keep a stale line.
-SLOTMAP_DEVICE void prefetch_line_to_l1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
-}
-
 // Which lines L2 gives up first. #data-movement-and-conversion-instructions-createpolicy
 struct CachePolicy {
   uint64_t bits;
@@ -46,12 +41,21 @@ struct CachePolicy {
   }
 };
 
-// Loads 16 bytes that no other thread of this SM will want, past L1.
+// Loads 2 or 4 words that no other thread of this SM will want, past L1.
+template <int kWords>
 SLOTMAP_DEVICE void load_once(uint32_t* words, const void* global, CachePolicy policy) {
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(global), "l"(policy.bits)
-               : "memory");
+  if constexpr (kWords == 2) {
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(global), "l"(policy.bits)
+                 : "memory");
+  } else {
+    static_assert(kWords == 4);
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(global), "l"(policy.bits)
+                 : "memory");
+  }
 }
 
 // Hides how an address in global memory was computed. Where nvcc 13.0 can rewrite the sum, it may
