@@ -1,8 +1,10 @@
 """Valid arguments for every form of every mHC function, for tests that go through them all."""
 
 import inspect
+import math
 
 import torch
+from mhc_cases import make_case
 
 from slotmap import mhc
 
@@ -27,20 +29,13 @@ CONFIG = mhc.Config(0.1, 0.02, 0.003, 1.5, 2, 0.4)
 def make_call(form, device, tokens=(5,), n=4, hidden=32, dtype=torch.float32):
     """The function's name, and its arguments by keyword."""
     op, options = FORMS[form]
-    size = hidden if "projection_input" in options else n * hidden
-    num_mixes = n if op == "head" else n * (n + 2)
-    values = {
-        "x": torch.randn(*tokens, hidden).to(dtype),
-        "residual": torch.randn(*tokens, n, hidden).to(dtype),
-        "post_mix": torch.rand(*tokens, n),
-        "comb_mix": torch.randn(*tokens, n, n).softmax(-1),
-        "fn": torch.randn(num_mixes, size) * size**-0.5,
-        "scale": torch.rand(1 if op == "head" else 3) + 0.5,
-        "base": torch.randn(num_mixes),
-        "pre_mix": torch.rand(*tokens, n),
-        "norm_weight": (torch.rand(hidden) + 0.5).to(dtype),
-        "projection_input": torch.randn(*tokens, hidden).to(dtype),
-    }
+    case = make_case(math.prod(tokens), hidden, n, dtype, "cpu")
+    case = case.rows(torch.arange(math.prod(tokens)).view(tokens))
+    values = vars(case) | {"norm_weight": case.gain, "projection_input": case.x.flip(-1)}
+    if op == "head":
+        values |= zip(("fn", "scale", "base"), map(torch.clone, case.head_weights), strict=True)
+    if "projection_input" in options:
+        values["fn"] = case.fn[:, :hidden] * n**0.5
     parameters = inspect.signature(getattr(mhc, op)).parameters
     required = {name: None for name, p in parameters.items() if p.default is p.empty}
     arguments = {

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from child_process import ENVIRONMENT
 
 import slotmap
 
@@ -35,10 +36,9 @@ _spec.loader.exec_module(generate)
 
 def run_script(*arguments, **environment):
     prompts = [f"--prompt={prompt}" for prompt in PROMPTS]
-    paths = [str(Path(slotmap.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     return subprocess.run(
         [sys.executable, SCRIPT, "--json", *prompts, *arguments],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment},
+        env=ENVIRONMENT | environment,
         capture_output=True,
         text=True,
     )

@@ -1,19 +1,14 @@
 """The built package: what it links, what importing it does, and `python -m slotmap`."""
 
-import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+from child_process import ENVIRONMENT
 
-import slotmap
 from slotmap import _C, __main__, mhc
-
-ROOTS = [str(Path(folder).parent) for folder in slotmap.__path__]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(ROOTS)}
 
 
 def python(*args, env=ENVIRONMENT, **options):
