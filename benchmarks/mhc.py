@@ -100,6 +100,18 @@ def time_chain(tokens: int, field: dict[str, Contender], hidden: int = 5120) -> 
     return {"hidden": hidden, "tokens": tokens} | {k: round(us, 2) for k, us in times.items()}
 
 
+def measure_scratch(contender: Contender, hidden: int, tokens: int) -> Row:
+    """The memory that `post_pre` holds at its peak beyond its results, and the promised limit."""
+    inputs, weights = Activations.random(tokens, hidden), Weights(hidden)
+    with contender.selected():
+        torch.cuda.reset_peak_memory_stats()
+        results = contender.run("post_pre", inputs, weights)
+        requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+    limit = results.residual.nbytes // 100 + 10**6
+    scratch = requested["peak"] - requested["current"]
+    return {"hidden": hidden, "tokens": tokens, "scratch": scratch, "limit": limit}
+
+
 def time_floors() -> Row:
     one, large = torch.zeros(1, device="cuda"), torch.zeros(2, 2**28, device="cuda")
     # A kernel, since a graph gives copy_ to the slower copy engine.
@@ -131,7 +143,7 @@ def compile_peers(sections: list[str], names: Iterable[str]) -> None:
 
 
 def main() -> None:
-    every_section = [*CELLS, "eager", "chain"]
+    every_section = [*CELLS, "eager", "chain", "scratch"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     parser.add_argument("--sections", nargs="+", choices=every_section, default=every_section)
@@ -159,6 +171,9 @@ def main() -> None:
             rows = time_cells(cells, field("default", "vllm"), is_eager=True)
         elif section == "chain":
             rows = (time_chain(t, field("static", "default", "vllm")) for t in SAMPLE_TOKENS)
+        elif section == "scratch":
+            shapes = itertools.product((1280, 8192), (8, 1000, 16384))
+            rows = (measure_scratch(everyone["portable"], *shape) for shape in shapes)
         else:
             rows = time_cells(CELLS[section][0], field(*CELLS[section][1]))
         results[section] = list(rows)

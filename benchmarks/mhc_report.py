@@ -33,6 +33,7 @@ SECTIONS = {
     "eager": "Eager calls, in µs of wall time",
     "others": "Beside Liger and torch, in µs",
     "widths": "Other widths, in µs",
+    "scratch": "Scratch memory of the portable `post_pre`, in bytes",
 }
 
 
@@ -87,6 +88,8 @@ def targets(results: Results) -> Iterator[tuple[str, float, float]]:
     if rows := results.get("widths"):
         ratios = [row["compiled_torch"] / row["default"] for row in rows]
         yield "Other widths over `torch.compile`", 1, min(ratios)
+    if rows := results.get("scratch"):
+        yield "The limit over the scratch memory", 1, min(r["limit"] / r["scratch"] for r in rows)
 
 
 def grid_tables(results: Results) -> Iterator[tuple[str, str]]:
