@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from slotmap._config import Config, PostPre, config_values
+from slotmap._define_op import LIBRARY, define_op
 from slotmap._mhc_eager import SIGNATURES, Call, result_names, run_eager, run_reference
 
 OPTIONAL_TENSORS = ("norm_weight", "projection_input")
@@ -115,20 +116,14 @@ def _backward(op: str, ctx: Any, result_grads: list[Tensor]) -> tuple[Tensor | N
     return tuple(next(rest) if needed else None for needed in ctx.needs_input_grad)
 
 
-def _register(library: torch.library.Library, op: str) -> Any:
-    name = f"mhc_{op}"
+def _register(op: str) -> Any:
     parameters = ", ".join(_SCHEMAS.get(a, f"Tensor {a}") for a in SIGNATURES[op].arguments)
-    library.define(f"{name}({parameters}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
-    library.impl(name, partial(_run, op), "CompositeExplicitAutograd")
-    # The extension must resolve a negated view itself, to know that the copy is not static.
-    library.impl(name, torch.library.fallthrough_kernel, "Negative")
-    overload = getattr(torch.ops.slotmap, name).default
-    torch.library.register_fake(overload, partial(_fake, op), lib=library)
+    schema = f"({parameters}) -> Tensor[]"
+    overload = define_op(f"mhc_{op}", schema, partial(_run, op), partial(_fake, op))
     torch.library.register_autograd(
-        overload, partial(_backward, op), setup_context=_save_inputs, lib=library
+        overload, partial(_backward, op), setup_context=_save_inputs, lib=LIBRARY
     )
     return overload
 
 
-_LIBRARY = torch.library.Library("slotmap", "FRAGMENT")  # the ops live as long as this does
-OPS = {op: _register(_LIBRARY, op) for op in SIGNATURES}
+OPS = {op: _register(op) for op in SIGNATURES}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from slotmap import _C
 from slotmap._checks import require_dense, torch_is_watching
+from slotmap._define_op import define_op
 from slotmap._layout import MAX_INT32, integer
 
 _PLAIN_TYPES = frozenset({Tensor, type(None)})
@@ -82,15 +83,8 @@ def _fake_out(
     _require_one_device(block_table, starts, positions, out)
 
 
-_LIBRARY = torch.library.Library("slotmap", "FRAGMENT")  # the ops live as long as this does
 _INPUTS = "Tensor block_table, Tensor query_start_loc, Tensor positions, int block_size"
-for _name, _schema, _real, _shapes in (
-    ("compute_slot_mapping", f"({_INPUTS}) -> Tensor", _run, _fake),
-    ("compute_slot_mapping_out", f"({_INPUTS}, Tensor(a!) out) -> ()", _run_out, _fake_out),
-):
-    _LIBRARY.define(_name + _schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
-    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Negative")  # the extension sees to it
-    torch.library.register_fake(f"slotmap::{_name}", _shapes, lib=_LIBRARY)
-_OP = torch.ops.slotmap.compute_slot_mapping.default
-_OUT_OP = torch.ops.slotmap.compute_slot_mapping_out.default
+_OP = define_op("compute_slot_mapping", f"({_INPUTS}) -> Tensor", _run, _fake)
+_OUT_OP = define_op(
+    "compute_slot_mapping_out", f"({_INPUTS}, Tensor(a!) out) -> ()", _run_out, _fake_out
+)
