@@ -1,53 +1,86 @@
-"""The gradients of the torch ops: from the backward kernels, or by differentiating the reference.
+"""The gradients of the mHC ops: from the backward kernels, or by differentiating the reference.
 
 A call saves its inputs and its statistics, and none of its results, which stay free to be changed.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from slotmap._library import define_op
+from slotmap._torch import is_watching
 from slotmap.mhc import _eager
+from slotmap.mhc._config import Config
 from slotmap.mhc._ops import OPS, Call, made_results, sources
-from slotmap.mhc._schema import PARAMETERS, parse
+from slotmap.mhc._schema import PARAMETERS, parse, spell
 
 Tensors = dict[str, Tensor]
 
 
+class EagerCall(torch.autograd.Function):
+    """A call that nothing traces, in a fraction of the host time that its torch op takes."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, config: Config, *arguments: Any) -> tuple[Any, ...]:
+        call: Call = dict(zip(OPS[op].arguments, arguments, strict=True), config=config)
+        saves_stats = "fn" in call and _eager.runs_kernels(call["residual"])
+        results = _eager.run_eager(op, arguments, config, saves_stats=saves_stats)
+        _keep(ctx, op, call, results[-1] if saves_stats else None)
+        return results[: len(OPS[op].results)]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        op = OPS[ctx.op]
+        return _gradients(ctx, op.results, grads, ("op", "config", *op.arguments))
+
+
 def save(op: str, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    # An unused result has no gradient. Zeros would reach inputs that it alone depends on, and
-    # would turn to NaN where it is not finite.
-    ctx.set_materialize_grads(False)
-    ctx.call = parse(op, inputs)
-    ctx.results = made_results(op, ctx.call)
+    call = parse(op, inputs)
+    ctx.results = made_results(op, call)
     stats = output[-1] if ctx.results[-1] == "stats" else None
     if stats is not None:
         ctx.mark_non_differentiable(stats)
-    ctx.tensor_names = [name for name, value in ctx.call.items() if isinstance(value, Tensor)]
-    ctx.save_for_backward(stats, *(ctx.call.pop(name) for name in ctx.tensor_names))
-    ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
+    _keep(ctx, op, call, stats)
 
 
-def backward(op: str, ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    stats, *tensors = ctx.saved_tensors
+def backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return _gradients(ctx, ctx.results, grads, PARAMETERS[ctx.op])
+
+
+def _keep(ctx: Any, op: str, call: Call, stats: Tensor | None) -> None:
+    # An unused result has no gradient. Zeros would reach inputs that it alone depends on, and
+    # would turn to NaN where it is not finite.
+    ctx.set_materialize_grads(False)
+    ctx.op, ctx.call = op, call
+    ctx.tensor_names = [name for name, value in call.items() if isinstance(value, Tensor)]
+    ctx.save_for_backward(stats, *map(call.pop, ctx.tensor_names))
+
+
+def _gradients(
+    ctx: Any, results: Iterable[str], grads: Sequence[Tensor | None], inputs: Iterable[str]
+) -> tuple[Tensor | None, ...]:
+    """From those of the named results, to one or None for each of the named inputs."""
+    op, (stats, *tensors) = ctx.op, ctx.saved_tensors
     call = ctx.call | dict(zip(ctx.tensor_names, tensors, strict=True))
-    given = {name: grad for name, grad in zip(ctx.results, grads, strict=True) if grad is not None}
-    needs = dict(zip(PARAMETERS[op], ctx.needs_input_grad, strict=False))
+    given = {name: grad for name, grad in zip(results, grads, strict=True) if grad is not None}
+    needs = dict(zip(inputs, ctx.needs_input_grad, strict=False))
     reached = sources(call, given)
-    wanted = [name for name in OPS[op].arguments if needs[name] and name in reached]
+    flags = [needs[name] and name in reached for name in OPS[op].arguments]
+    wanted = list(compress(OPS[op].arguments, flags))
+    in_order = list(map(given.get, OPS[op].results))
 
     if not wanted:
         found = []
     elif torch.is_grad_enabled() or not _eager.runs_kernels(call["residual"]):
         found = _differentiate_reference(op, call, given, wanted)
+    elif is_watching() or not _eager.PLAIN_TYPES.issuperset(map(type, (*grads, *tensors))):
+        found = _BACKWARD_OPS[op](in_order, flags, stats, *spell(op, call))
     else:
-        names = zip(PARAMETERS[op], ctx.constants, strict=True)
-        values = [call[name] if name in ctx.tensor_names else value for name, value in names]
-        flags = [name in wanted for name in OPS[op].arguments]
-        found = _BACKWARD_OPS[op](list(map(given.get, OPS[op].results)), flags, stats, *values)
+        found = _run_kernels(op, call, stats, in_order, flags)
     return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
 
 
@@ -68,13 +101,16 @@ def _differentiate_reference(op: str, call: Call, given: Tensors, wanted: list[s
 
 
 def _run_kernels(
-    op: str, grads: list[Tensor | None], flags: list[bool], stats: Tensor | None, *values: Any
+    op: str, call: Call, stats: Tensor | None, grads: list[Tensor | None], flags: list[bool]
 ) -> list[Tensor]:
-    call = parse(op, values)
     arguments, config = tuple(call[name] for name in OPS[op].arguments), call["config"]
     if stats is None and "fn" in call:  # the caller used the op itself, as exported programs do
         stats = _eager.run_eager(op, arguments, config, saves_stats=True)[-1]
     return _eager.NATIVE[op].backward(arguments, config._packed, stats, grads, flags)
+
+
+def _run(op: str, grads: Any, flags: list[bool], stats: Any, *values: Any) -> list[Tensor]:
+    return _run_kernels(op, parse(op, values), stats, grads, flags)
 
 
 def _fake(op: str, grads: Any, flags: list[bool], stats: Any, *values: Any) -> list[Tensor]:
@@ -87,7 +123,7 @@ def _define(op: str) -> Any:
     """Takes a gradient or None for each result, and a flag for each argument that wants one."""
     parameters = ", ".join(PARAMETERS[op].values())
     schema = f"(Tensor?[] grads, bool[] flags, Tensor? stats, {parameters}) -> Tensor[]"
-    return define_op(f"_mhc_{op}_backward", schema, partial(_run_kernels, op), partial(_fake, op))
+    return define_op(f"_mhc_{op}_backward", schema, partial(_run, op), partial(_fake, op))
 
 
 _BACKWARD_OPS = {op: _define(op) for op in OPS}

@@ -15,13 +15,12 @@ from slotmap._torch import (
     is_watching,
 )
 from slotmap.mhc import _dtensor, _eager
+from slotmap.mhc._autograd import EagerCall
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
-from slotmap.mhc._eager import run_eager
+from slotmap.mhc._eager import PLAIN_TYPES, run_eager
 from slotmap.mhc._ops import FOLLOW_THE_RESIDUAL, OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
 from slotmap.mhc._schema import spell
 from slotmap.mhc._torch_ops import TORCH_OPS
-
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, str, bool, type(None)})
 
 
 def dispatch(
@@ -39,16 +38,18 @@ def dispatch(
         raise TypeError(f"mhc.{op}: side_stream must be a torch.cuda.Stream, got {got}")
     if is_any_autocast_enabled():
         arguments = _autocast(op, arguments)
-    if (
+    if not (
         is_watching()
-        or not _PLAIN_TYPES.issuperset(map(type, arguments))
-        or (is_grad_enabled() and any_requires_grad(*arguments))
+        or not PLAIN_TYPES.issuperset(map(type, arguments))
         or (out is not None and not _is_plain_output(out))
         or is_in_forward_mode()
     ):
-        call = dict(zip(OPS[op].arguments, arguments, strict=True))
-        return _run_op(op, call, config, out, side_stream)
-    return run_eager(op, arguments, config, out, side_stream)
+        if not (is_grad_enabled() and any_requires_grad(*arguments)):
+            return run_eager(op, arguments, config, out, side_stream)
+        if out is None and side_stream is None:
+            return EagerCall.apply(op, config, *arguments)
+    call = dict(zip(OPS[op].arguments, arguments, strict=True))
+    return _run_op(op, call, config, out, side_stream)
 
 
 def _autocast(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from slotmap.mhc._config import Config
 from slotmap.mhc._ops import OPS, Call
 
 NATIVE = {name: _C.MhcOp(name, op.arguments, op.results) for name, op in OPS.items()}
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, str, bool, type(None)})  # of its arguments
 
 
 def runs_kernels(residual: Tensor) -> bool:

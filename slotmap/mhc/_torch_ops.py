@@ -1,4 +1,4 @@
-"""The mHC functions as `torch.ops.slotmap.mhc_*`, for autograd, torch.compile and export.
+"""The mHC functions as `torch.ops.slotmap.mhc_*`, for torch.compile, export and other tracers.
 
 An op returns a list of the results that are not None.
 """
@@ -59,12 +59,8 @@ def _fake(op: str, *values: Any) -> list[Tensor]:
 def _define(op: str) -> Any:
     schema = f"({', '.join(PARAMETERS[op].values())}) -> Tensor[]"
     overload = define_op(f"mhc_{op}", schema, partial(_run, op), partial(_fake, op))
-    torch.library.register_autograd(
-        overload,
-        partial(_autograd.backward, op),
-        setup_context=partial(_autograd.save, op),
-        lib=LIBRARY,
-    )
+    save = partial(_autograd.save, op)
+    torch.library.register_autograd(overload, _autograd.backward, setup_context=save, lib=LIBRARY)
     return overload
 
 
