@@ -93,6 +93,15 @@ SLOTMAP_DEVICE void copy_vector(void* shared, const void* global) {
                : "memory");
 }
 
+// The same, but if the source does not exist, zeros arrive.
+SLOTMAP_DEVICE void copy_vector(void* shared, const void* global, bool exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(uint32_t{exists})
+      : "memory");
+}
+
 SLOTMAP_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the last kPending.

@@ -38,7 +38,9 @@ class TokenCoefficients {
       const float mean = stats_[kSquaresStat] * inverse_size;
       inverse_root = mean == 0.f ? 0.f : ptx::reciprocal_sqrt(mean);
     }
-    p_.flat_factors[token_] = -log_factor_grad_ * inverse_size * factor_ * inverse_root;
+    TokenFactors factors = p_.has_norm ? p_.factors[token_] : TokenFactors{};
+    factors.flat = -log_factor_grad_ * inverse_size * factor_ * inverse_root;
+    p_.factors[token_] = factors;
   }
 
  private:

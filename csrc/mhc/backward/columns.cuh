@@ -8,7 +8,7 @@
 //   d_residual[i] = sum_j comb[i, j] * d[j]  d_comb_mix[i, j] = sum(residual[i] * d[j])
 #pragma once
 
-#include "mhc/backward/products.cuh"
+#include "mhc/backward/feed.cuh"
 
 namespace slotmap::mhc::backward {
 
@@ -16,7 +16,7 @@ constexpr int kColumnWarps = 4;
 constexpr int kColumnThreads = kColumnWarps * kWarpSize;
 
 // The usual calls have their stages fixed when compiling. A tile is then straight-line code, whose
-// mmas overlap, and a frozen `fn` frees 96 registers. kAnyCall takes the stages at run time.
+// mmas overlap. kAnyCall takes the stages at run time.
 constexpr int kAnyCall = 0;
 
 template <class T, int kStreams, int kStages>
@@ -26,13 +26,16 @@ class ColumnCta {
   static constexpr int kPairs = kWidth / 2;
   static constexpr int kEntries = kStreams * (1 + kStreams);  // of post_mix, and then comb_mix
   static constexpr int kFoldedLanes = kIsTuned ? 1 : 4;       // by shuffles, to save shared memory
+  using Feed = backward::Feed<T, kWidth, kStreams>;
+  using Inputs = typename Feed::Inputs;
 
  public:
   static constexpr int kColumns = kColumnWarps * 4 * kWidth;
-  static constexpr int kBlocks = ceil_div(kStreams * (kStreams + 2), kBlockMixes);
-  static constexpr int kCtasPerSm = kStages == kAnyCall || kStages & kFn ? 2 : 3;
+  static constexpr int kBlocks = Inputs::kBlocks;
+  static constexpr int kCtasPerSm = kStages == kAnyCall || kStages & (kFlat | kFn) ? 2 : 3;
 
   struct Shared {
+    typename Feed::Shared staged[kColumnWarps];
     alignas(16) float mix_grads[kEntries][kColumnWarps][kTileTokens][4 / kFoldedLanes];
     alignas(8) float gain[kColumns];
     float2 gain_grads[kPairs][kColumnThreads];  // each thread's own: the registers are full
@@ -51,7 +54,6 @@ class ColumnCta {
     const int first_column = blockIdx.x * kColumns;
     const WeightPlace<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
     int64_t token = int64_t{blockIdx.y} * kTileTokens + row();
-    prefetch(token);
     // With a projection, the kernel ahead is ours and has had its wait.
     if (has(kFlat)) {
       ptx::see_past_predecessor();
@@ -61,8 +63,10 @@ class ColumnCta {
       }
     }
     ptx::take_turn();
+    const Feed feed(p_, shared_.staged[warp()], stages(), column());
+    feed.request(token);
     if (const int column = first_column + threadIdx.x; threadIdx.x < kColumns) {
-      const bool has_gain = p_.norm_terms && column < p_.hidden;
+      const bool has_gain = p_.has_norm && column < p_.hidden;
       shared_.gain[threadIdx.x] = has_gain ? load_weight(p_.norm_weight, column) : 1.f;
     }
 #pragma unroll
@@ -70,7 +74,8 @@ class ColumnCta {
     __syncthreads();
 
 #pragma unroll 1
-    for (; token - row() < p_.num_tokens; token += stride()) run_tile(token);
+    for (; token - row() < p_.num_tokens; token += stride()) run_tile(feed, token);
+    ptx::wait_for_copy_groups<0>();  // of the tile past the last
 
     if (has(kFn)) {
       float* const piece = p_.pieces.fn + int64_t{blockIdx.y} * p_.num_mixes * n_ * p_.hidden;
@@ -85,14 +90,6 @@ class ColumnCta {
   using Pair = Packed<T, 2>;
   using Grads = std::array<Floats<2>, kStreams>;
 
-  // All that a token's columns have in common.
-  struct Terms {
-    UsedMixes<kStreams> mixes;
-    NormTerms norm{.inverse = 1.f};
-    float flat_factor;
-    SplitPair product_grads[kBlocks];
-  };
-
   static SLOTMAP_DEVICE int warp() { return threadIdx.x / kWarpSize; }
   static SLOTMAP_DEVICE int row() { return threadIdx.x % kWarpSize / 4; }  // of a tile
   static SLOTMAP_DEVICE int stride() { return gridDim.y * kTileTokens; }
@@ -101,10 +98,11 @@ class ColumnCta {
   static SLOTMAP_DEVICE int column() { return blockIdx.x * kColumns + column_in_cta(); }
   SLOTMAP_DEVICE int blocks() const { return kIsTuned ? kBlocks : p_.num_blocks(); }
 
-  SLOTMAP_DEVICE bool has(Stage stage) const {
-    if (kStages != kAnyCall) return kStages & stage;
-    return p_.stages & stage & (group() == 0 ? ~0 : kPost | kFn);  // later groups only sum `fn`'s
+  SLOTMAP_DEVICE int stages() const {
+    if (kStages != kAnyCall) return kStages;
+    return p_.stages & (group() == 0 ? ~0 : kPost | kFn);  // later groups only sum `fn`'s
   }
+  SLOTMAP_DEVICE bool has(Stage stage) const { return stages() & stage; }
 
   static SLOTMAP_DEVICE Pair pair_of(const Vector& vector, int pair) {
     Pair words;
@@ -116,50 +114,16 @@ class ColumnCta {
     memcpy(vector.words + pair * Pair::kWords, &words, sizeof words);
   }
 
-  // An SM holds too few warps to hide a trip to device memory, and too few registers for a second
-  // tile. So L2 is filled a tile ahead: a token's four lanes share a line, and each takes a stream.
-  SLOTMAP_DEVICE void prefetch(int64_t token) const {
-    const Place place(p_, token, column());
-    const int t = threadIdx.x % 4;
-    place.prefetch_stream(p_.residual, t);
-    place.prefetch_stream(p_.grads.new_residual, t);
-    place.prefetch(t == 0 ? p_.x : t == 1 ? p_.grads.layer_input : p_.grads.stream_mean);
-    if (has(kPost) && token < p_.num_tokens) {
-      ptx::prefetch_line(t < 2 && p_.comb_mix ? p_.comb_mix + token * n_ * n_
-                                              : p_.post_mix + token * n_);
-    }
-  }
-
-  SLOTMAP_DEVICE Terms read_terms(int64_t token) const {
-    const bool reads_pre =
-        has(kCollapse) && p_.grads.layer_input && p_.collapse != Collapse::kFirst;
-    Terms terms{{p_, token, n_, has(kPost), reads_pre}};
-    if (has(kCollapse) && p_.norm_terms) terms.norm = p_.norm_terms[token];
-    if (!has(kFlat)) return terms;
-    terms.flat_factor = p_.flat_factors[token];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      terms.product_grads[block] = read_product_grads(p_, token, block);
-    }
-    return terms;
-  }
-
   // Each pair of the results takes the registers of the inputs that it came from.
-  SLOTMAP_DEVICE void run_tile(int64_t token) {
-    const Place place(p_, token, column());
-    auto streams = place.read_streams(p_.residual);
-    auto x = has(kPost) ? place.read(p_.x) : Vector{};
-    const auto given = place.read_streams(p_.grads.new_residual);
-    const auto output_grad = has(kCollapse) ? place.read(p_.grads.layer_input) : Vector{};
-    const auto mean_grad = has(kCollapse) ? place.read(p_.grads.stream_mean) : Vector{};
-    // Past the batch the activations are zeros, and any token's terms will do.
-    const int64_t some_token = min(token, p_.num_tokens - 1);
-    const Terms terms = read_terms(some_token);
-    prefetch(token + stride());
+  SLOTMAP_DEVICE void run_tile(const Feed& feed, int64_t token) {
+    const Inputs inputs = feed.take(token);
+    feed.request(token + stride());
+    auto streams = inputs.residual;
+    auto x = inputs.x;
     if (has(kFn)) {
       fn_grad_.begin_tile([&](int block) {
-        if (kIsTuned && has(kFlat)) return terms.product_grads[block];
-        return read_product_grads(p_, some_token, group() * kTileBlocks + block);
+        return kIsTuned ? inputs.product_grads[block]
+                        : feed.product_grads(token, group() * kTileBlocks + block);
       });
     }
 
@@ -170,35 +134,36 @@ class ColumnCta {
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) before[i] = pair_of(streams[i], pair);
       const Pair x_pair = pair_of(x, pair);
-      const auto packed = has(kPost) ? posted(before, x_pair, terms.mixes.post, n_) : before;
+      const auto packed = has(kPost) ? posted(before, x_pair, inputs.mixes.post, n_) : before;
       if (has(kFn)) fn_grad_.add(pair, packed, n_);
       const Columns after(packed, n_);
 
       const auto collapse_grad =
-          through_norm(terms, pair, after, widen(pair_of(output_grad, pair)));
+          through_norm(inputs, pair, after, widen(pair_of(inputs.output_grad, pair)));
       if (!has(kSources)) continue;
       Grads grads;
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
-        grads[i] = widen(pair_of(given[i], pair));
+        grads[i] = widen(pair_of(inputs.given[i], pair));
         if (!has(kCollapse)) continue;
-        add_scaled(grads[i], 1.f / n_, widen(pair_of(mean_grad, pair)));
-        add_scaled(grads[i], terms.mixes.pre[i], collapse_grad);
+        add_scaled(grads[i], 1.f / n_, widen(pair_of(inputs.mean_grad, pair)));
+        add_scaled(grads[i], inputs.mixes.pre[i], collapse_grad);
       }
-      if (has(kFlat)) add_flat_grads(grads, terms, pair, after);
+      if (has(kFlat)) add_flat_grads(grads, inputs, pair, after);
       if (has(kPost)) {
-        set_pair(x, pair, through_mix(terms.mixes.post.post, widen(x_pair), grads, &mix_grads[0]));
+        set_pair(x, pair, through_mix(inputs.mixes.post.post, widen(x_pair), grads, &mix_grads[0]));
       }
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
         if (i >= n_) break;
         set_pair(streams[i], pair,
-                 has(kPost) ? through_mix(terms.mixes.post.comb[i], widen(before[i]), grads,
+                 has(kPost) ? through_mix(inputs.mixes.post.comb[i], widen(before[i]), grads,
                                           &mix_grads[(1 + i) * kStreams])
                             : grads[i]);
       }
     }
     if (!has(kSources)) return;
+    const Place place(p_, token, column());
     place.write_streams(p_.grads.residual, streams);
     if (!has(kPost)) return;
     place.write(p_.grads.x, x);
@@ -206,33 +171,34 @@ class ColumnCta {
   }
 
   // Returns the gradient of the collapse, and adds to the gain's.
-  SLOTMAP_DEVICE Floats<2> through_norm(const Terms& terms, int pair,
+  SLOTMAP_DEVICE Floats<2> through_norm(const Inputs& inputs, int pair,
                                         const Columns<T, 2, kStreams>& after, Floats<2> grad) {
     // The fixed stages take no branch: the terms of no norm, and kFirst's mix, change nothing but
     // what is not finite, and their projection spreads that over the whole token anyway.
-    if (!has(kCollapse) || (kStages == kAnyCall && !p_.norm_terms)) return grad;
+    if (!has(kCollapse) || (kStages == kAnyCall && !p_.has_norm)) return grad;
     const Floats<2> collapse =
-        terms.mixes.collapse(after, kStages == kAnyCall && p_.collapse == Collapse::kFirst);
+        inputs.mixes.collapse(after, kStages == kAnyCall && p_.collapse == Collapse::kFirst);
     const Floats<2> gain = widen(load<2>(shared_.gain + column_in_cta() + 2 * pair));
-    grad = scaled(terms.norm.inverse, grad);
+    grad = scaled(inputs.factors.inverse, grad);
     float2& sums = shared_.gain_grads[pair][threadIdx.x];
     sums = {fmaf(grad[0], collapse[0], sums.x), fmaf(grad[1], collapse[1], sums.y)};
 #pragma unroll
-    for (int e = 0; e < 2; ++e) grad[e] = fmaf(grad[e], gain[e], -terms.norm.pull * collapse[e]);
+    for (int e = 0; e < 2; ++e)
+      grad[e] = fmaf(grad[e], gain[e], -inputs.factors.pull * collapse[e]);
     return grad;
   }
 
-  SLOTMAP_DEVICE void add_flat_grads(Grads& grads, const Terms& terms, int pair,
+  SLOTMAP_DEVICE void add_flat_grads(Grads& grads, const Inputs& inputs, int pair,
                                      const Columns<T, 2, kStreams>& after) const {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
       if (i >= n_) break;
-      add_scaled(grads[i], terms.flat_factor, after.streams[i]);
+      add_scaled(grads[i], inputs.factors.flat, after.streams[i]);
       float sums[4] = {grads[i][0], grads[i][1]};
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (block >= blocks()) break;
-        shared_.weights[block][warp()].multiply(sums, terms.product_grads[block], i, pair);
+        shared_.weights[block][warp()].multiply(sums, inputs.product_grads[block], i, pair);
       }
       grads[i] = {sums[0] + sums[2], sums[1] + sums[3]};
     }

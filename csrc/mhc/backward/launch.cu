@@ -99,7 +99,7 @@ KernelParams projection_alone(const KernelParams& call) {
   p.stages = (p.grads.residual ? kSources | kFlat : 0) | (call.grads.fn.data ? kFn : 0);
   p.pieces.fn = call.pieces.fn;
   p.product_grads = call.product_grads;
-  p.flat_factors = call.flat_factors;
+  p.factors = call.factors;
   return p;
 }
 
@@ -112,12 +112,12 @@ class Plan {
     const int64_t tokens = p_.num_tokens;
     const int n = p_.num_streams;
     const bool collapses = grads.layer_input, is_own = collapses && p_.collapse == Collapse::kOwn;
-    const bool has_norm = collapses && p_.norm_weight.data;
+    p_.has_norm = collapses && p_.norm_weight.data;
     const bool wants_streams = grads.residual || grads.x || grads.post_mix || grads.comb_mix;
     const bool wants_flat = p_.projection_input ? grads.projection_input != nullptr : wants_streams;
     projects_ = (is_own || grads.new_pre_mix || grads.new_post_mix || grads.new_comb_mix) &&
                 (wants_flat || grads.fn.data || grads.scale.data || grads.base.data);
-    sums_rows_ = is_own || has_norm || grads.pre_mix;
+    sums_rows_ = is_own || p_.has_norm || grads.pre_mix;
 
     if (p_.x) p_.stages |= kPost;
     if (collapses || grads.stream_mean) p_.stages |= kCollapse;
@@ -126,15 +126,14 @@ class Plan {
       p_.stages |= (wants_streams ? kFlat : 0) | (grads.fn.data ? kFn : 0);
     }
 
-    if (has_norm) p_.norm_terms = reinterpret_cast<NormTerms*>(take(2 * tokens));
+    if (p_.has_norm || projects_) {
+      p_.factors = reinterpret_cast<TokenFactors*>(take(tokens * sizeof(TokenFactors) / 4));
+    }
     if (is_own) {
       p_.pre_mix = take(tokens * n);
       p_.grads.pre_mix = take(tokens * n);
     }
-    if (projects_) {
-      p_.product_grads = take(tokens * p_.num_blocks() * kBlockMixes);
-      p_.flat_factors = take(tokens);
-    }
+    if (projects_) p_.product_grads = take(tokens * p_.num_blocks() * kBlockMixes);
 
     // The sums with the most pieces go first, since each of their threads has the longest way.
     const dim3 grid = choose_columns(p_, gpu).shape.grid;

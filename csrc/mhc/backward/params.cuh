@@ -5,10 +5,10 @@
 
 namespace slotmap::mhc::backward {
 
-// The RMSNorm's backward pass for one token: d_collapse = inverse * gain * d_output - pull *
-// collapse.
-struct alignas(8) NormTerms {
-  float inverse, pull;
+// What the sums along a token's row leave for its columns.
+struct alignas(16) TokenFactors {
+  float inverse, pull;  // d_collapse = inverse * gain * d_output - pull * collapse
+  float flat, unused;   // d_flat = product_grads @ fn + flat * the projection's input
 };
 
 // Partial sums of the gradients that gather from many CTAs. Each is [pieces, *its tensor's shape].
@@ -30,13 +30,12 @@ struct KernelParams : Params {
   Tensors grads;
   Pieces pieces;
   int stages;
+  bool has_norm;  // whose result has a gradient
 
-  // From rows_kernel, which for kOwn also writes `pre_mix` and `grads.pre_mix`.
-  NormTerms* norm_terms;  // [T]
-
-  // From coefficients_kernel: d_flat = product_grads @ fn + flat_factors * flat.
-  float* product_grads;  // [T, num_blocks() * 8], padded with zeros
-  float* flat_factors;   // [T]
+  // From rows_kernel, which for kOwn also writes `pre_mix` and `grads.pre_mix`, and from
+  // coefficients_kernel.
+  TokenFactors* factors;  // [T]
+  float* product_grads;   // [T, num_blocks() * 8], padded with zeros
 
   SLOTMAP_HOST_DEVICE int num_blocks() const { return ceil_div(num_mixes, kBlockMixes); }
 };
@@ -71,6 +70,9 @@ class Place {
   SLOTMAP_DEVICE void prefetch(void* tensor) const {
     if (reaches(tensor)) ptx::prefetch_line(static_cast<T*>(tensor) + in_row_);
   }
+  SLOTMAP_DEVICE void copy(Vector& shared, void* tensor) const {
+    ptx::copy_vector(&shared, static_cast<T*>(tensor) + in_row_, reaches(tensor));
+  }
 
   // Of a [T, n, H] one.
   SLOTMAP_DEVICE Streams read_streams(void* tensor) const {
@@ -84,6 +86,9 @@ class Place {
   SLOTMAP_DEVICE void prefetch_stream(void* tensor, int i) const {
     if (reaches(tensor) && i < n_)
       ptx::prefetch_line(static_cast<T*>(tensor) + in_streams_ + i * hidden_);
+  }
+  SLOTMAP_DEVICE void copy_stream(Vector& shared, void* tensor, int i) const {
+    ptx::copy_vector(&shared, static_cast<T*>(tensor) + in_streams_ + i * hidden_, reaches(tensor));
   }
 
  private:
@@ -119,11 +124,13 @@ struct UsedMixes {
   PostMixes<kStreams> post{};
   Floats<kStreams> pre{1.f};  // kFirst's
 
-  SLOTMAP_DEVICE UsedMixes(const Params& p, int64_t token, int n, bool reads_post, bool reads_pre) {
-    if (reads_post) {
-      post = read_post_mixes<kStreams, kWhole>(p.post_mix, p.comb_mix, p.comb_mix, token, n);
-    }
-    if (reads_pre) pre = read_mix<kStreams, kWhole>(p.pre_mix, token, n);
+  // These take the token's own.
+  SLOTMAP_DEVICE void read_post(const float* post_mix, const float* comb_mix, bool has_comb,
+                                int n) {
+    post = read_post_mixes<kStreams, kWhole>(post_mix, comb_mix, has_comb, 0, n);
+  }
+  SLOTMAP_DEVICE void read_pre(const float* pre_mix, int n) {
+    pre = read_mix<kStreams, kWhole>(pre_mix, 0, n);
   }
 
   template <class T, int kSize>

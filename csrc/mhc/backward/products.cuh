@@ -19,13 +19,6 @@ struct SplitPair {
       : high(peel(values).words[0]), low(peel(values).words[0]) {}
 };
 
-// This lane's two of the 8 product gradients in a block of its token's.
-SLOTMAP_DEVICE SplitPair read_product_grads(const KernelParams& p, int64_t token, int block) {
-  const int64_t first = (token * p.num_blocks() + block) * kBlockMixes;
-  const float* const mine = p.product_grads + first + threadIdx.x % 4 * 2;
-  return SplitPair(widen(load_up_to<2, true>(mine, p.num_blocks() - block)));
-}
-
 // Where an operand has columns along q and mixes along t, as `fn` and its gradient both do here.
 template <int kStreams, int kPairs>
 struct WeightPlace {

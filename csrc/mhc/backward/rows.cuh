@@ -37,7 +37,9 @@ __global__ __launch_bounds__(kRowThreads) void rows_kernel(const __grid_constant
   const int n = Place::streams(p);
 
   ptx::take_turn();
-  UsedMixes<kStreams> mixes(p, token, n, p.x, p.collapse == Collapse::kCarried);
+  UsedMixes<kStreams> mixes;
+  if (p.x) mixes.read_post(p.post_mix + token * n, p.comb_mix + token * n * n, p.comb_mix, n);
+  if (p.collapse == Collapse::kCarried) mixes.read_pre(p.pre_mix + token * n, n);
   if (p.collapse == Collapse::kOwn) mixes.pre = own_mix<kStreams>(p, token, n);
 
   float sums[2][kTerms] = {};
@@ -81,7 +83,7 @@ __global__ __launch_bounds__(kRowThreads) void rows_kernel(const __grid_constant
     const float inverse = inverse_rms(total(1, kStreams), p.hidden, p.config.norm_eps);
     // In this order, since the cube alone may overflow.
     const float pull = total(0, kStreams) * ptx::reciprocal(p.hidden) * inverse * inverse * inverse;
-    if (i == 0) p.norm_terms[token] = {inverse, pull};
+    if (i == 0) p.factors[token] = {inverse, pull};
     mix_grad = fmaf(-pull, total(1, i), inverse * mix_grad);
   }
   if (p.grads.pre_mix) p.grads.pre_mix[token * n + i] = mix_grad;

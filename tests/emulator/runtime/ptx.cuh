@@ -45,9 +45,10 @@ void load_once(uint32_t* words, const void* global, CachePolicy) {
 }
 
 // A copy lands as late as it may.
-inline void copy_vector(void* shared, const void* global) {
+inline void copy_vector(void* shared, const void* global, bool exists = true) {
+  alignas(16) static constexpr char kZeros[16] = {};
   std::memset(shared, 0xff, 16);
-  thread->open_copies.push_back({shared, global});
+  thread->open_copies.push_back({shared, exists ? global : kZeros});
 }
 
 inline void end_copy_group() {
