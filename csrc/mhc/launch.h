@@ -76,7 +76,8 @@ void launch_forked(const Params& params, const Resources& with);
 
 // Every stage in one launch and one pass over memory.
 namespace hopper {
-int max_clusters(const StreamGuard& on);  // 0 where it cannot run; loads its machine code
+// 0 where it cannot run. Loads its machine code.
+int max_clusters(int hidden, const StreamGuard& on);
 bool fits(const Params& params);
 void launch(const Params& params, int max_clusters, const StreamGuard& on);
 }  // namespace hopper

@@ -1,12 +1,12 @@
 // Every order of summation of the forward pass. None depends on the batch or on a grid, and each
 // kernel follows them, so a token has the same bits whichever kernel it meets.
 //
-// A row is kSlices slices of whole chunks, of which the last may be short or empty. A chunk is 64
-// columns: 16 leaves of 4, or two halves of 32.
+// A row is 4, 8 or 16 slices of whole chunks, of which the last may be short or empty. A chunk is
+// 64 columns: 16 leaves of 4, or two halves of 32.
 //
 // The RMSNorm's sum of squares
 //   1. A lane adds one leaf of each of a slice's chunks, from left to right: SliceSquares.
-//   2. The slice's 16 lanes add pairwise, and then the 16 slices: sum_of_slices().
+//   2. The slice's 16 lanes add pairwise, and then the slices: sum_of_slices().
 //
 // The projection's statistics, where is_sliced() holds
 //   1. A warp takes a strand of a slice: one half of each chunk of one stream. Its TileProduct adds
@@ -14,6 +14,8 @@
 //   2. The slice's 8 strands add in turn, and then the slices.
 // Any other shape only ever meets segment_kernel, which has an order of its own.
 #pragma once
+
+#include <algorithm>
 
 #include "mhc/params.h"
 #include "mhc/vectors.cuh"
@@ -23,10 +25,17 @@ namespace slotmap::mhc {
 constexpr int kLeafColumns = 4;
 constexpr int kLeaves = 16;
 constexpr int kChunkColumns = kLeaves * kLeafColumns;
-constexpr int kSlices = 16;
+constexpr int kMinSlices = 4, kMaxSlices = 16;
+constexpr int kMinSliceChunks = 3;  // a thinner slice takes the Hopper kernel just as long
+
+SLOTMAP_HOST_DEVICE constexpr int log2_slices(int hidden) {
+  return 2 + (hidden > 1280) + (hidden > 2560);
+}
+
+SLOTMAP_HOST_DEVICE constexpr int count_slices(int hidden) { return 1 << log2_slices(hidden); }
 
 SLOTMAP_HOST_DEVICE constexpr int chunks_per_slice(int hidden) {
-  return ceil_div(hidden, kSlices * kChunkColumns);
+  return std::max(((hidden - 1) / kChunkColumns >> log2_slices(hidden)) + 1, +kMinSliceChunks);
 }
 
 // Of a row of whole chunks.
@@ -71,14 +80,17 @@ SLOTMAP_DEVICE float sum_in_turn(Term term, int count = kBatch) {
   return sum;
 }
 
-// Four such sums side by side.
-template <int kCount, class Term>
-SLOTMAP_DEVICE float4 sums_in_turn(Term term) {
-  float4 sum = term(0);
+// Four such sums side by side, of a whole number of batches.
+template <int kBatch, class Term>
+SLOTMAP_DEVICE float4 sums_in_turn(Term term, int count = kBatch) {
+  float4 sum{};
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
 #pragma unroll
-  for (int i = 1; i < kCount; ++i) {
-    const float4 next = term(i);
-    sum = {sum.x + next.x, sum.y + next.y, sum.z + next.z, sum.w + next.w};
+    for (int i = 0; i < kBatch; ++i) {
+      const float4 next = term(first + i);
+      sum = {sum.x + next.x, sum.y + next.y, sum.z + next.z, sum.w + next.w};
+    }
   }
   return sum;
 }
@@ -96,15 +108,18 @@ class SliceSquares {
   float sum_ = 0.f;
 };
 
-SLOTMAP_DEVICE float sum_of_slices(const float* aligned) {
-  const Floats<kSlices> sums = widen(load<kSlices>(aligned));
-  return pairwise_sum<kSlices>([&](int slice) { return sums[slice]; });
+SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices) {
+  return pairwise_sum<kMaxSlices / kMinSlices>([&](int group) {
+    const int first = group * kMinSlices;
+    const auto sums = widen(load_up_to<kMinSlices, true>(aligned + first, slices - first));
+    return pairwise_sum<kMinSlices>([&](int slice) { return sums[slice]; });
+  });
 }
 
-// The same, by kSlices / 2 neighbouring lanes together.
-SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int lane) {
-  const Floats<2> pair = widen(load<2>(aligned + 2 * lane));
-  return lane_sum<kSlices / 2>(pair[0] + pair[1]);
+// The same, by kMaxSlices / 2 neighbouring lanes together.
+SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices, int lane) {
+  const Floats<2> pair = widen(load_up_to<2, true>(aligned + 2 * lane, slices - 2 * lane));
+  return lane_sum<kMaxSlices / 2>(pair[0] + pair[1]);
 }
 
 constexpr int kMaxSliceChunks = 8;  // more weights than that outgrow an SM's registers

@@ -14,8 +14,8 @@ std::atomic<const Kernel*> forced = nullptr;
 std::atomic<int> cluster_limit = INT32_MAX;
 thread_local const char* last_name = "";
 
-int hopper_clusters(const StreamGuard& on) {
-  return std::min<int>(hopper::max_clusters(on), cluster_limit);
+int hopper_clusters(const Params& p, const StreamGuard& on) {
+  return std::min<int>(hopper::max_clusters(p.hidden, on), cluster_limit);
 }
 
 constexpr Kernel kKernels[] = {
@@ -53,11 +53,13 @@ constexpr Kernel kKernels[] = {
     {.name = "hopper",
      .can_serve =
          [](const Params& p, const StreamGuard& on) {
-           return hopper::fits(p) && !p.config.shares_gpu && hopper_clusters(on) > 0;
+           return hopper::fits(p) && !p.config.shares_gpu && hopper_clusters(p, on) > 0;
          },
      .min_tokens = decode::kMaxTokens + 1,
-     .launch = [](const Params& p,
-                  const Resources& with) { hopper::launch(p, hopper_clusters(with.on), with.on); }},
+     .launch =
+         [](const Params& p, const Resources& with) {
+           hopper::launch(p, hopper_clusters(p, with.on), with.on);
+         }},
 
     {.name = "portable",
      .can_serve = [](const Params& p, const StreamGuard&) { return p.fn.data != nullptr; },
@@ -87,7 +89,7 @@ void load_kernels(int device_index) {
   elementwise::load_kernels();
   projection::load_kernels(on);
   decode::load_kernels();
-  hopper::max_clusters(on);
+  hopper::max_clusters(kMaxHidden, on);
   backward::load_kernels(on);
 }
 

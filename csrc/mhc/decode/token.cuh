@@ -43,7 +43,7 @@ class Token {
   }
 
  private:
-  static_assert(projection::kThreads == kSlices * kLeaves);
+  static_assert(projection::kThreads == kMaxSlices * kLeaves);
   using Leaf = Packed<bf16, kLeafColumns>;
   using Leaves = std::array<Leaf, kChunks>;
   using Mix = Floats<kTunedStreams>;
@@ -147,7 +147,7 @@ class Token {
   }
 
   SLOTMAP_DEVICE void write_layer_input(Leaves collapsed) const {
-    __shared__ __align__(16) float slices[kSlices];
+    __shared__ __align__(16) float slices[kMaxSlices];
     if (p_.norm_weight.data) {
       SliceSquares squares;
 #pragma unroll
@@ -155,7 +155,8 @@ class Token {
       const float total = squares.total();
       if (threadIdx.x % kLeaves == 0) slices[slice()] = total;
       __syncthreads();
-      const float inverse = inverse_rms(sum_of_slices(slices), p_.hidden, p_.config.norm_eps);
+      const float inverse =
+          inverse_rms(sum_of_slices(slices, kMaxSlices), p_.hidden, p_.config.norm_eps);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         collapsed[chunk] = normalized(collapsed[chunk], inverse, widen(held_gain(chunk)));

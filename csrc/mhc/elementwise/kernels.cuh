@@ -34,15 +34,15 @@ __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_kernel(
   if (kStages & kCollapse) cursor.write(cursor.layer_input(), collapsed);
 }
 
-// The row must be kMaxParts whole parts. Each is then two slices, which its first warp sums.
+// Every slice must be full. A part is two of them, which its first warp sums.
 template <class T, int kStages>
 __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_norm_kernel(
     const __grid_constant__ KernelParams p) {
-  static_assert(kSlices / kMaxParts * kLeaves == kWarpSize);
+  static_assert(2 * kLeaves == kWarpSize && 2 * kMaxParts == kMaxSlices);
   static_assert(kMaxThreads <= kBatchChunks * kWarpSize);
   __shared__ Packed<T, kLeafColumns> held[kMaxThreads];
   __shared__ RowSquares::Shared shared;
-  const RowSquares row{shared, kMaxParts};
+  const RowSquares row{shared, static_cast<int>(gridDim.x), 2 * static_cast<int>(gridDim.x)};
   const auto cursor = leaf_cursor<T, kStages>(p);
   if (p.prefetches) cursor.prefetch();
   row.begin();
@@ -85,7 +85,7 @@ template <class T, int kStages>
 __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kStages)) void loop_kernel(
     const __grid_constant__ KernelParams p) {
   __shared__ RowSquares::Shared shared;
-  const RowSquares row{shared, static_cast<int>(gridDim.x)};
+  const RowSquares row{shared, static_cast<int>(gridDim.x), count_slices(p.hidden)};
   const Cursor<T, kLoopColumns, kStages> start(p, blockIdx.x * p.part_columns,
                                                threadIdx.x * kLoopColumns);
   T* const held_in_shared = ptx::dynamic_shared<T>();

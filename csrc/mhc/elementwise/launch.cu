@@ -66,7 +66,8 @@ Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_pa
          p.hidden / parts >= 2 * kWarpSize * kLoopColumns) {
     parts *= 2;
   }
-  const int part_columns = chunks_per_slice(p.hidden) * kChunkColumns * kSlices / parts;
+  const int part_columns =
+      chunks_per_slice(p.hidden) * kChunkColumns * count_slices(p.hidden) / parts;
   const int vectors = ceil_div(std::min(part_columns, p.hidden), kLoopColumns);
   const int threads = round_up(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), kWarpSize);
   const int bytes = vectors * kLoopColumns * size_of(p.dtype);
@@ -75,21 +76,23 @@ Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_pa
 
 Plan choose_plan(const KernelParams& p, const StreamGuard& on) {
   const Gpu& gpu = on.gpu();
-  const int most_parts = p.stages & kNorm && !can_launch_clusters(on) ? 1 : kMaxParts;
+  const int pairs = count_slices(p.hidden) / 2;
+  const int most_parts = p.stages & kNorm && !can_launch_clusters(on) ? 1 : pairs;
   const auto& [leaf, loop] = kKernels[static_cast<int>(p.dtype)];
   if (p.num_streams != kTunedStreams || p.hidden % kLoopColumns != 0) {
     return plan_loop(loop[kAnyCall], p, gpu, most_parts);
   }
   if (!(p.stages & kNorm)) return plan_free_leaves(leaf[p.stages], p, gpu);
 
-  const int part_columns = p.hidden / kMaxParts, threads = part_columns / kLeafColumns;
-  const bool fits_leaves = p.hidden % (kSlices * kChunkColumns) == 0 && threads <= kMaxThreads;
+  const int part_columns = 2 * chunks_per_slice(p.hidden) * kChunkColumns;
+  const int threads = part_columns / kLeafColumns;
+  const bool fits_leaves = p.hidden == pairs * part_columns && threads <= kMaxThreads;
   // A loop is faster once the grid outgrows one wave, or there are more clusters than SMs.
-  const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * kMaxParts, gpu.num_sms);
+  const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
   const bool is_small =
       p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinLeafCtas * kMaxThreads;
-  if (fits_leaves && is_small && most_parts == kMaxParts) {
-    return {leaf[p.stages], kMaxParts, part_columns, threads};
+  if (fits_leaves && is_small && most_parts == pairs) {
+    return {leaf[p.stages], pairs, part_columns, threads};
   }
   return plan_loop(loop[p.stages], p, gpu, most_parts);
 }

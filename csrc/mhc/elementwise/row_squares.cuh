@@ -26,14 +26,14 @@ SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* leaf, int count) {
 // each of the CTA's slices.
 struct RowSquares {
   struct Shared {
-    alignas(16) float slices[kSlices];
+    alignas(16) float slices[kMaxSlices];
     ptx::Barrier slices_ready;
   };
 
   Shared& shared;
-  int parts;
+  int parts, slices;
 
-  SLOTMAP_DEVICE int own_slices() const { return kSlices >> (__ffs(parts) - 1); }
+  SLOTMAP_DEVICE int own_slices() const { return slices >> (__ffs(parts) - 1); }
 
   SLOTMAP_DEVICE void begin() const {
 #if __CUDA_ARCH__ >= 900
@@ -45,7 +45,7 @@ struct RowSquares {
     __syncwarp();
     ptx::cluster_arrive();
     ptx::cluster_wait();
-    if (threadIdx.x == 0) shared.slices_ready.arrive(sizeof shared.slices);
+    if (threadIdx.x == 0) shared.slices_ready.arrive(slices * sizeof(float));
 #endif
   }
 
@@ -69,7 +69,7 @@ struct RowSquares {
       ptx::cluster_arrive();
     }
 #endif
-    return sum_of_slices(shared.slices);
+    return sum_of_slices(shared.slices, slices);
   }
 
   // Keeps the CTA alive until what it sent has landed.

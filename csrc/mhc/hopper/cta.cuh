@@ -11,8 +11,7 @@
 namespace slotmap::mhc::hopper {
 
 constexpr int kStreams = kTunedStreams;
-constexpr int kClusterSize = kSlices;  // a CTA owns one slice of every stream
-constexpr int kMaxHeldChunks = 7;      // whose weights fit in the registers beside the other warps'
+constexpr int kMaxHeldChunks = 7;  // whose weights fit in the registers beside the other warps'
 static_assert(kMaxSliceChunks == kMaxHeldChunks + 1);
 
 // The roles. Each of the first two is whole warpgroups, and the rest share one.
@@ -25,7 +24,11 @@ constexpr int kFinishWarp = kFetchWarp + 1;
 constexpr int kThreads = (kFinishWarp + 1) * kWarpSize;
 enum NamedBarrier { kProjectBarrier = 1, kNormalizeBarrier };
 
-constexpr int kMaxStages = kClusterSize / 2;  // see fetch()
+// A cluster has a CTA for each slice. They take turns to finish its tiles, and between them have
+// room for the statistics of kRound tiles.
+constexpr int kRound = kMaxSlices;
+constexpr int kMaxTurns = kRound / kMinSlices;  // of one CTA in a round
+constexpr int kMaxStages = kRound / 2;          // see fetch()
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
@@ -58,9 +61,9 @@ struct alignas(16) Stats {
 };
 
 // One vector of the sum of `parts`.
-template <int kParts>
-SLOTMAP_DEVICE float4 sum_of(Stats (&parts)[kParts], int vector) {
-  return sums_in_turn<kParts>([&](int part) { return parts[part].vector(vector); });
+template <int kBatch>
+SLOTMAP_DEVICE float4 sum_of(Stats* parts, int count, int vector) {
+  return sums_in_turn<kBatch>([&](int part) { return parts[part].vector(vector); }, count);
 }
 
 // A thread's weights for an eighth chunk, padded so that a warp's loads cover all banks.
@@ -83,11 +86,11 @@ struct SharedWith {
 
   std::array<LastWeights, (kChunks > kMaxHeldChunks) * kProjectWarps * kWarpSize> last_weights;
   Stats warp_stats[2][kProjectWarps];
-  Stats cta_stats[kClusterSize], total_stats;  // of the tile that this CTA finishes
-  ptx::Barrier weights_loaded, stats_ready, stats_read;
+  Stats cta_stats[kRound], total_stats;  // the first is [turns, slices]
+  ptx::Barrier weights_loaded, stats_ready[kMaxTurns], stats_read[kMaxTurns];
 
   alignas(16) float gain[kChunks * kChunkColumns];
-  float norms[kNormSlots][kTileTokens][kClusterSize];  // every slice's sum of squares
+  float norms[kNormSlots][kTileTokens][kMaxSlices];  // every slice's sum of squares
   ptx::Barrier collapsed[kNormSlots];
 
   SLOTMAP_DEVICE void init_barriers() {
@@ -99,8 +102,8 @@ struct SharedWith {
     }
     for (ptx::Barrier& barrier : collapsed) barrier.init(kMixWarps * kWarpSize);
     weights_loaded.init(kProjectWarps * kWarpSize);
-    stats_ready.init(kWarpSize);
-    stats_read.init(kWarpSize);
+    for (ptx::Barrier& barrier : stats_ready) barrier.init(kWarpSize);
+    for (ptx::Barrier& barrier : stats_read) barrier.init(kWarpSize);
     ptx::Barrier::publish_inits();
   }
 };
@@ -125,7 +128,7 @@ struct RingPlace {
 
 // Clusters take the batch's tiles in turn. Each numbers its own from 0.
 //
-// kIsFull promises that every slice has all its chunks. Otherwise those past the end of the row
+// kIsFull promises kMaxSlices slices with all their chunks. Otherwise those past the end of the row
 // are fetched as zeros, meet weights of zero, and are not stored.
 template <int kSliceChunks, bool kIsFull>
 struct CtaOf {
@@ -140,12 +143,16 @@ struct CtaOf {
   Shared& shared;
 
   SLOTMAP_DEVICE int hidden() const {
-    return kIsFull ? kClusterSize * kChunks * kChunkColumns : params.hidden;
+    return kIsFull ? kMaxSlices * kChunks * kChunkColumns : params.hidden;
   }
   SLOTMAP_DEVICE bool has_chunk(int chunk) const {
     return kIsFull || first_column() + chunk * kChunkColumns < params.hidden;
   }
+  SLOTMAP_DEVICE int slices() const { return kIsFull ? kMaxSlices : gridDim.x; }
   SLOTMAP_DEVICE int rank() const { return blockIdx.x; }
+  // The CTA that finishes a tile, and which of its turns in the round that is.
+  SLOTMAP_DEVICE int owner(int tile) const { return tile & (slices() - 1); }
+  SLOTMAP_DEVICE int turn(unsigned tile) const { return tile % kRound >> log2_slices(hidden()); }
   SLOTMAP_DEVICE int first_column() const { return rank() * kChunks * kChunkColumns; }
   SLOTMAP_DEVICE int num_tokens() const { return static_cast<int>(params.num_tokens); }
   SLOTMAP_DEVICE int first_token(int tile) const {

@@ -70,11 +70,11 @@ SLOTMAP_DEVICE void fetch(const Cta& cta) {
       shared.released[stage.index].wait(stage.phase - 1);
       ptx::fence_copy_engine();
     }
-    // `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages tiles ahead
-    // of this one, so holding back tile t + 8 here keeps them all from overrunning it.
-    if (const int finished = tile - (kClusterSize - kMaxStages);
-        finished >= 0 && finished % kClusterSize == cta.rank()) {
-      shared.stats_read.wait(finished / kClusterSize);
+    // A place in `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages
+    // tiles ahead of this one, so holding back tile t + 8 here keeps them all from overrunning it.
+    if (const int finished = tile - (kRound - kMaxStages);
+        finished >= 0 && cta.owner(finished) == cta.rank()) {
+      shared.stats_read[cta.turn(finished)].wait(finished / kRound);
     }
     fetch_tile(cta, tile, policy);
     __syncwarp();

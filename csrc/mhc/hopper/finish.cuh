@@ -1,4 +1,5 @@
-// The finish warp: the mixes of every 16th tile, so that Sinkhorn's latency holds nothing up.
+// The finish warp: the mixes of this CTA's share of the tiles, so that Sinkhorn's latency holds
+// nothing up.
 #pragma once
 
 #include "mhc/hopper/cta.cuh"
@@ -11,8 +12,7 @@ SLOTMAP_DEVICE void send_pre_mix(const Cta& cta, int tile, float mix) {
   const int lane = threadIdx.x % kWarpSize, stage = tile % cta.kStages;
   const auto of_stream = [&](int i) { return __shfl_sync(kFullMask, mix, i, kStreams); };
   const float4 mixes{of_stream(0), of_stream(1), of_stream(2), of_stream(3)};
-#pragma unroll
-  for (int first = 0; first < kClusterSize; first += kStreams) {
+  for (int first = 0; first < cta.slices(); first += kStreams) {
     ptx::send(mixes, first + lane % kStreams, cta.shared.mixes[stage].pre[lane / kStreams],
               cta.shared.gated[stage]);
   }
@@ -31,14 +31,16 @@ SLOTMAP_DEVICE void finish(const Cta& cta) {
   ptx::cluster_wait();
 
   if (cta.rank() >= cta.num_tiles()) ptx::cluster_arrive();
-  for (int tile = cta.rank(); tile < cta.num_tiles(); tile += kClusterSize) {
-    shared.stats_ready.arrive(sizeof shared.cta_stats / kWarpSize);
-    shared.stats_ready.wait_for_cluster(tile / kClusterSize);
+  for (int tile = cta.rank(); tile < cta.num_tiles(); tile += cta.slices()) {
+    const int turn = cta.turn(tile);
+    shared.stats_ready[turn].arrive(cta.slices() * sizeof(Stats) / kWarpSize);
+    shared.stats_ready[turn].wait_for_cluster(tile / kRound);
 #pragma unroll 1
     for (int vector = lane; vector < Stats::kVectors; vector += kWarpSize) {
-      shared.total_stats.vector(vector) = sum_of(shared.cta_stats, vector);
+      shared.total_stats.vector(vector) =
+          sum_of<kMinSlices>(shared.cta_stats + turn * cta.slices(), cta.slices(), vector);
     }
-    shared.stats_read.arrive();
+    shared.stats_read[turn].arrive();
     __syncwarp();
 
     const int token = cta.first_token(tile) + row;
@@ -50,7 +52,7 @@ SLOTMAP_DEVICE void finish(const Cta& cta) {
     if (token < cta.num_tokens()) coefficients.save(stat, token);
     __syncwarp();
     // The other CTAs need not stay for the last Sinkhorn.
-    if (tile + kClusterSize >= cta.num_tiles()) ptx::cluster_arrive();
+    if (tile + cta.slices() >= cta.num_tiles()) ptx::cluster_arrive();
     coefficients.finish(logits, token, token < cta.num_tokens());
   }
 }

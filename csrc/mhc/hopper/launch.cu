@@ -1,8 +1,8 @@
 // A whole mHC boundary in one launch and one pass over memory, on Hopper.
 //
-// `fn` is as large as 48 tokens, so it must not be read again for each. A cluster of 16 CTAs keeps
+// `fn` is as large as 48 tokens, so it must not be read again for each. A cluster of CTAs keeps
 // it in registers and streams tiles of 8 tokens past it; a CTA owns one slice of every stream, and
-// the CTAs trade partial sums through each other's shared memory. Grid: (16, clusters).
+// the CTAs trade partial sums through each other's shared memory. Grid: (slices, clusters).
 // Each of the warps' five roles has a file. docs/mhc-kernels.md explains the whole.
 #include <algorithm>
 #include <utility>
@@ -67,11 +67,11 @@ struct Variant {
   void (*kernel)(KernelParams);
   size_t shared_bytes;
 
-  LaunchShape shape(int clusters) const {
-    return {.grid = dim3(kClusterSize, clusters),
+  LaunchShape shape(int slices, int clusters) const {
+    return {.grid = dim3(slices, clusters),
             .block = kThreads,
             .shared_bytes = shared_bytes,
-            .cluster_size = kClusterSize};
+            .cluster_size = unsigned(slices)};
   }
 };
 
@@ -80,30 +80,38 @@ Variant variant_for() {
   return {boundary_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
-// By the chunks in a slice, from 1 up: with every slice full, and then without.
+// By the chunks in a slice, from the fewest up: for any row, and for one of full slices.
 const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{variant_for<CtaOf<kIndex + 1, true>>()...,
-                    variant_for<CtaOf<kIndex + 1, false>>()...};
-}(std::make_integer_sequence<int, kMaxSliceChunks>());
+  return std::array{std::array{variant_for<CtaOf<kMinSliceChunks + kIndex, false>>(),
+                               variant_for<CtaOf<kMinSliceChunks + kIndex, true>>()}...};
+}(std::make_integer_sequence<int, kMaxSliceChunks - kMinSliceChunks + 1>());
 
-// Readies the kernels on the current GPU, and returns how many clusters of each it runs at once.
-int configure(const StreamGuard& on) {
-  int fewest = INT32_MAX;
-  for (const Variant& variant : kVariants) {
-    const void* kernel = reinterpret_cast<const void*>(variant.kernel);
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-               "allowing clusters of 16");
-    slotmap::load(variant.kernel, variant.shared_bytes);
-    const LaunchConfig config(variant.shape(1), on);
-    int largest, clusters = 0;
+using BySlices = std::array<int, kMaxSlices + 1>;
+
+// Readies the kernels on the current GPU, and returns how many clusters of each size run at once.
+// A CTA takes a whole SM in every variant.
+BySlices configure(const StreamGuard& on) {
+  for (const auto& by_fullness : kVariants) {
+    for (const Variant& variant : by_fullness) {
+      check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
+                                      cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+                 "allowing clusters of 16");
+      slotmap::load(variant.kernel, variant.shared_bytes);
+    }
+  }
+  const Variant& any = kVariants[0][0];
+  const void* const kernel = reinterpret_cast<const void*>(any.kernel);
+  BySlices clusters{};
+  for (int slices = kMinSlices; slices <= kMaxSlices; slices *= 2) {
+    const LaunchConfig config(any.shape(slices, 1), on);
+    int largest;
     check_cuda(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config),
                "asking for the largest cluster");
-    if (largest >= kClusterSize) {
-      check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "counting clusters");
-    }
-    fewest = std::min(fewest, clusters);
+    if (largest < slices) break;
+    check_cuda(cudaOccupancyMaxActiveClusters(&clusters[slices], kernel, &config),
+               "counting clusters");
   }
-  return fewest;
+  return clusters;
 }
 
 // Describes [tokens, streams, H] so that a box lands in shared memory as Chunk[streams][chunks].
@@ -133,10 +141,10 @@ int choose_clusters(int tiles, int available) {
 
 }  // namespace
 
-int max_clusters(const StreamGuard& on) {
-  static OncePerGpu<int> clusters;
+int max_clusters(int hidden, const StreamGuard& on) {
+  static OncePerGpu<BySlices> clusters;
   if (on.gpu().architecture != 90 || !can_launch_clusters(on)) return 0;
-  return clusters.get(on.gpu(), [&] { return configure(on); });
+  return clusters.get(on.gpu(), [&] { return configure(on); })[count_slices(hidden)];
 }
 
 bool fits(const Params& params) { return is_sliced(params) && params.dtype == DType::kBFloat16; }
@@ -145,15 +153,15 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   KernelParams p{params};
   p.residual_map = map_slices(params.residual, params, kStreams);
   if (params.x) p.x_map = map_slices(params.x, params, 1);
-  const bool is_full = params.hidden % (kSlices * kChunkColumns) == 0;
-  const Variant& variant =
-      kVariants[(is_full ? 0 : kMaxSliceChunks) + chunks_per_slice(params.hidden) - 1];
+  const int chunks = chunks_per_slice(params.hidden);
+  const bool is_full = params.hidden == kMaxSlices * chunks * kChunkColumns;
+  const Variant& variant = kVariants[chunks - kMinSliceChunks][is_full];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, kTileTokens);
   const int clusters = choose_clusters(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;
-  slotmap::launch(variant.kernel, variant.shape(clusters), on, p);
+  slotmap::launch(variant.kernel, variant.shape(count_slices(params.hidden), clusters), on, p);
 }
 
 }  // namespace slotmap::mhc::hopper

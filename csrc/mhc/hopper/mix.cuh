@@ -31,7 +31,7 @@ class Mixer {
   }
 
  private:
-  static_assert(kLeaves == kClusterSize, "a token's lanes also stand for the cluster's CTAs");
+  static_assert(kLeaves == kMaxSlices, "a token's lanes also stand for the cluster's CTAs");
   static constexpr int kChunks = Cta::kChunks;
   using Stage = typename Cta::Stage;
   using Leaf = Packed<bf16, kLeafColumns>;
@@ -120,7 +120,10 @@ class Mixer {
       });
     }
     const int slot = typename Cta::NormSlot(tile).index;
-    ptx::send(squares, leaf_, &shared_.norms[slot][row_][cta_.rank()], shared_.collapsed[slot]);
+    const bool sends = leaf_ < cta_.slices();
+    if (sends) {
+      ptx::send(squares, leaf_, &shared_.norms[slot][row_][cta_.rank()], shared_.collapsed[slot]);
+    }
 
     if (has_optional_outputs(p_) && is_live(tile)) {
 #pragma unroll 1
@@ -130,7 +133,7 @@ class Mixer {
         });
       }
     }
-    shared_.collapsed[slot].arrive(sizeof squares);  // as much comes in as goes out
+    shared_.collapsed[slot].arrive(sends * sizeof squares);  // as much comes in as goes out
   }
 
   const Cta& cta_;

@@ -8,7 +8,7 @@ namespace slotmap::mhc::hopper {
 
 constexpr int kNormLanes = kNormalizeWarps * kWarpSize / kTileTokens;  // of a token
 constexpr int kNormColumns = kChunkColumns / kNormLanes;               // of a lane
-static_assert(kNormLanes == kSlices / 2);
+static_assert(kNormLanes == kMaxSlices / 2);
 
 // Puts the slice's gain in shared memory as fp32: ones, if the op has no norm.
 template <class Cta>
@@ -44,7 +44,7 @@ SLOTMAP_DEVICE void normalize(const Cta& cta) {
     const int stage = tile % cta.kStages, token = cta.first_token(tile) + row;
     const typename Cta::NormSlot slot(tile);
     shared.collapsed[slot.index].wait_for_cluster(slot.phase);
-    const float squares = sum_of_slices(shared.norms[slot.index][row], lane);
+    const float squares = sum_of_slices(shared.norms[slot.index][row], cta.slices(), lane);
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
     if (p.layer_input && token < cta.num_tokens()) {

@@ -79,8 +79,10 @@ SLOTMAP_DEVICE void project(const Cta& cta) {
     ptx::sync_threads<kProjectBarrier, kProjectWarps * kWarpSize>();
     if (threadIdx.x == kProjectWarps * kWarpSize - 1) shared.released[stage.index].arrive();
     if (const int vector = threadIdx.x; vector < Stats::kVectors) {
-      ptx::send(sum_of(shared.warp_stats[tile % 2], vector), tile % kClusterSize,
-                &shared.cta_stats[cta.rank()].vector(vector), shared.stats_ready);
+      const int turn = cta.turn(tile);
+      ptx::send(sum_of<kProjectWarps>(shared.warp_stats[tile % 2], kProjectWarps, vector),
+                cta.owner(tile), &shared.cta_stats[turn * cta.slices() + cta.rank()].vector(vector),
+                shared.stats_ready[turn]);
     }
     __syncwarp();
   }

@@ -35,12 +35,11 @@ Variant slices() {
 const Variant kSliceVariants[] = {
     slices<bf16, 5, 1>(),
     slices<bf16, kMaxSliceChunks, 1>(),
-    slices<bf16, 2>(),
     slices<bf16, 5>(),
     slices<bf16, kMaxSliceChunks>(),
     slices<fp16, 5>(),
     slices<fp16, kMaxSliceChunks>(),
-    slices<float, 2>(),
+    slices<float, kMinSliceChunks>(),
     slices<float, 5>(),
     slices<float, kMaxSliceChunks>(),
 };

@@ -46,7 +46,7 @@ struct Share {
 template <int kMostStreams>
 SLOTMAP_DEVICE float total(const Partials& partials, int token, int stat) {
   const float* const first = partials.at(token, 0, stat);
-  return sum_in_turn<kSlices>(
+  return sum_in_turn<kMaxSlices>(
       [&](int piece) { return first[piece * Partials::stride_for(kMostStreams)]; },
       partials.num_pieces);
 }
