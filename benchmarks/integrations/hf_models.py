@@ -77,6 +77,9 @@ def make_model(name: str, hidden: int, device: Any, **settings: Any) -> Any:
             weight.normal_()
         elif key.endswith(("hc.scale", "hc_scale", "layernorm.weight")):
             weight.uniform_(0.5, 1.5)
+    for key, table in model.named_buffers():
+        if key.endswith("tid2eid"):  # with one expert for all, the router's gradient is rounding
+            table.copy_(torch.rand(table.shape, device=device).argsort())
     return model.eval()
 
 

@@ -89,16 +89,6 @@ class Coefficients {
     return pre_mix(Logits{logit(kPre, stat, projection_factor(params_, stat(kSquaresStat)))});
   }
 
-  // Keeps the statistics of a live token, if the call has a backward pass.
-  template <class Stat>
-  SLOTMAP_DEVICE void save(Stat stat, int64_t token) const {
-    if (!params_.stats) return;
-#pragma unroll 1
-    for (int s = i_; s < params_.num_stats(); s += kLanes) {
-      params_.stats[token * params_.num_stats() + s] = stat(s);
-    }
-  }
-
   // Computes the mixes, and stores them if `is_live`.
   SLOTMAP_DEVICE void finish(const Logits& logits, int64_t token, bool is_live) const {
     const Config& config = params_.config;

@@ -19,19 +19,12 @@ inline bool evicts_inputs_first(const Params& params, const Gpu& gpu) {
   return params.num_tokens * rows * params.hidden * size_of(params.dtype) <= gpu.l2_bytes * 0.6;
 }
 
-// The post and collapse stages, for any shape and GPU. The mix must not be kOwn.
-namespace elementwise {
-void load_kernels();
-void launch(const Params& params, const StreamGuard& on);
-}  // namespace elementwise
-
 // The projection stage, for any shape and GPU.
 namespace projection {
 
-// A pass's statistics, in pieces that are still to be added from left to right.
+// A pass's statistics, in pieces that are still to be added.
 struct Partials {
   float* data;  // [num_tokens, num_pieces, stride]
-  int64_t first_token;
   int num_tokens, num_pieces, stride;
 
   // A constant, so that the kernel that adds the pieces has no addresses to work out.
@@ -40,39 +33,39 @@ struct Partials {
   }
 
   SLOTMAP_HOST_DEVICE float* at(int token, int piece, int stat) const {
-    return data + (int64_t{token} * num_pieces + piece) * stride + stat;
+    return data + ((token * num_pieces + piece) * stride + stat);
   }
 };
 
 void load_kernels(const StreamGuard& on);
-bool can_post(const Params& params);  // whether it can run a post stage on its way
-bool is_one_pass(const Params& params);
+bool can_fuse(const Params& params);  // whether it can run the post and collapse stages too
+int64_t tokens_per_pass(const Params& params);
 int64_t scratch_floats(const Params& params);
 
-// From the tokens to the mixes, in as many passes as the scratch memory takes. A post stage, if the
-// call has one, runs too. `is_last`: no kernel of the same call follows.
-void launch(const Params& params, float* scratch, bool is_last, const StreamGuard& on);
-
-// The two halves of one pass over all the tokens. A post stage is computed, and not stored.
+// The two halves of a pass. `is_last`: no kernel of the same call follows.
 Partials launch_partials(const Params& params, float* scratch, const StreamGuard& on);
-void launch_finish(const Params& params, const Partials& partials, const StreamGuard& on);
+void launch_finish(const Params& params, const Partials& partials, bool is_last,
+                   const StreamGuard& on);
+
+// The second half of a sliced pass that has a collapse, and no post stage left to run.
+enum class Mixes { kElsewhere, kNotLast, kLast };
+void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
+                     const StreamGuard& on);
 
 }  // namespace projection
+
+// The post and collapse stages, for any shape and GPU.
+namespace elementwise {
+void load_kernels();
+void launch(const Params& params, const StreamGuard& on);  // the mix must not be kOwn
+}  // namespace elementwise
 
 // portable.cpp: any call with a projection, as a chain of the two above.
 namespace portable {
 void launch(const Params& params, const Resources& with);
+bool can_fork(const Params& params);
 void launch_forked(const Params& params, const Resources& with);
 }  // namespace portable
-
-// A small batch, in two launches that overlap.
-namespace decode {
-constexpr int kMaxTokens = 256;
-void load_kernels();
-bool fits(const Params& params);
-void launch(const Params& params, const Resources& with);
-void launch_forked(const Params& params, const Resources& with);
-}  // namespace decode
 
 // Every stage in one launch and one pass over memory.
 namespace hopper {

@@ -2,16 +2,16 @@
 // kernel follows them, so a token has the same bits whichever kernel it meets.
 //
 // A row is 4, 8 or 16 slices of whole chunks, of which the last may be short or empty. A chunk is
-// 64 columns: 16 leaves of 4, or two halves of 32.
+// 64 columns: 16 leaves of 4, or two steps of 32. A slice's left and right halves are its spans.
 //
 // The RMSNorm's sum of squares
-//   1. A lane adds one leaf of each of a slice's chunks, from left to right: SliceSquares.
+//   1. A lane sums one leaf of each of a slice's chunks, and adds those from left to right.
 //   2. The slice's 16 lanes add pairwise, and then the slices: sum_of_slices().
 //
 // The projection's statistics, where is_sliced() holds
-//   1. A warp takes a strand of a slice: one half of each chunk of one stream. Its TileProduct adds
-//      the chunks from left to right.
-//   2. The slice's 8 strands add in turn, and then the slices.
+//   1. A warp takes a strand: one span of one stream. Its TileProduct adds the steps from left to
+//      right.
+//   2. A span's four strands add pairwise, and then the spans.
 // Any other shape only ever meets segment_kernel, which has an order of its own.
 #pragma once
 
@@ -54,9 +54,15 @@ SLOTMAP_DEVICE float lane_sum(float value) {
   return value;
 }
 
+// Sums side by side.
+SLOTMAP_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+SLOTMAP_DEVICE float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 // The sum of term(first) and the next kCount - 1, in the order of lane_sum().
 template <int kCount, class Term>
-SLOTMAP_DEVICE float pairwise_sum(Term term, int first = 0) {
+SLOTMAP_DEVICE auto pairwise_sum(Term term, int first = 0) {
   if constexpr (kCount == 1) {
     return term(first);
   } else {
@@ -80,28 +86,21 @@ SLOTMAP_DEVICE float sum_in_turn(Term term, int count = kBatch) {
   return sum;
 }
 
-// Four such sums side by side, of a whole number of batches.
-template <int kBatch, class Term>
-SLOTMAP_DEVICE float4 sums_in_turn(Term term, int count = kBatch) {
-  float4 sum{};
-#pragma unroll 1
-  for (int first = 0; first < count; first += kBatch) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float4 next = term(first + i);
-      sum = {sum.x + next.x, sum.y + next.y, sum.z + next.z, sum.w + next.w};
-    }
-  }
-  return sum;
-}
-
 class SliceSquares {
  public:
   template <class T>
-  SLOTMAP_DEVICE void add(const Packed<T, kLeafColumns> leaf) {
+  static SLOTMAP_DEVICE float of_leaf(const Packed<T, kLeafColumns> leaf) {
+    float sum = 0.f;
 #pragma unroll
-    for (const float value : widen(leaf)) sum_ = fmaf(value, value, sum_);
+    for (const float value : widen(leaf)) sum = fmaf(value, value, sum);
+    return sum;
   }
+
+  template <class T>
+  SLOTMAP_DEVICE void add(const Packed<T, kLeafColumns> leaf) {
+    add(of_leaf(leaf));
+  }
+  SLOTMAP_DEVICE void add(float leaf_sum) { sum_ += leaf_sum; }
   SLOTMAP_DEVICE float total() const { return lane_sum<kLeaves>(sum_); }
 
  private:
@@ -123,14 +122,8 @@ SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices, int lane) {
 }
 
 constexpr int kMaxSliceChunks = 8;  // more weights than that outgrow an SM's registers
-constexpr int kStrands = 2 * kTunedStreams;
-
-struct Strand {
-  int stream, column;  // its first in each chunk
-
-  SLOTMAP_DEVICE explicit Strand(int index)
-      : stream(index / 2), column(index % 2 * (kChunkColumns / 2)) {}
-};
+constexpr int kStepColumns = kChunkColumns / 2;
+constexpr int kMaxSpans = 2 * kMaxSlices;
 
 inline bool is_sliced(const Params& params) {
   return params.fn.data && !params.projection_input && params.num_streams == kTunedStreams &&

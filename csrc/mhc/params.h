@@ -1,7 +1,10 @@
 // What the mHC kernels are handed.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/common.h"
+#include "runtime/lab.h"
 
 namespace slotmap::mhc {
 
@@ -75,6 +78,7 @@ struct Params : Tensors {
   bool is_broadcast;
   Collapse collapse;
   Config config;
+  unsigned long long* lab;
 
   SLOTMAP_HOST_DEVICE bool makes_post() const { return num_mixes > num_streams; }
   SLOTMAP_HOST_DEVICE bool makes_comb() const { return num_mixes > 2 * num_streams; }
@@ -87,6 +91,26 @@ struct Params : Tensors {
     if (x) later.residual = new_residual;
     later.x = nullptr;
     return later;
+  }
+
+  // The same call on some of its tokens.
+  Params tokens_from(int64_t first, int64_t most) const {
+    Params part = *this;
+    part.num_tokens = std::min(num_tokens - first, most);
+    const auto skip = [&]<class T>(T*& data, int64_t bytes_a_token) {
+      if (data) data = reinterpret_cast<T*>(reinterpret_cast<char*>(data) + first * bytes_a_token);
+    };
+    const int row = hidden * size_of(dtype), mix = num_streams * sizeof(float);
+    skip(part.residual, is_broadcast ? row : num_streams * row);
+    skip(part.new_residual, num_streams * row);
+    skip(part.projection_input, projection_size * size_of(dtype));
+    skip(part.stats, num_stats() * sizeof(float));
+    for (void** data : {&part.x, &part.layer_input, &part.stream_mean}) skip(*data, row);
+    for (float** data : {&part.post_mix, &part.pre_mix, &part.new_post_mix, &part.new_pre_mix}) {
+      skip(*data, mix);
+    }
+    for (float** data : {&part.comb_mix, &part.new_comb_mix}) skip(*data, num_streams * mix);
+    return part;
   }
 };
 

@@ -3,34 +3,67 @@
 #include "runtime/streams.h"
 
 namespace slotmap::mhc::portable {
+namespace {
 
-// The post stage shares its pass over memory with the collapse if that has its mix already, and
-// else with the projection. A collapse on its own comes last, so that the projection starts early.
-void launch(const Params& params, const Resources& with) {
-  const bool is_own = params.collapse == Collapse::kOwn;
-  const bool collapses_last = params.x ? is_own : params.layer_input != nullptr;
-  const bool posts_apart = params.x && !(is_own && projection::can_post(params));
-  if (posts_apart) {
-    Params first = params;
-    if (collapses_last) first.collapse = Collapse::kNone;
-    elementwise::launch(first, with.on);
+// Runs the post stage, if there is one, and the first half of the projection.
+projection::Partials post_and_project(const Params& params, const Resources& with) {
+  if (!params.x || projection::can_fuse(params)) {
+    return projection::launch_partials(params, with.scratch, with.on);
   }
-  Params last = params.after_post();
-  projection::launch(posts_apart ? last : params, with.scratch, !collapses_last, with.on);
-  if (!collapses_last) return;
-  if (is_own) {
-    last.collapse = Collapse::kCarried;
-    last.pre_mix = params.new_pre_mix;
-  }
-  elementwise::launch(last, with.on);
+  Params post = params;
+  post.collapse = Collapse::kNone;
+  elementwise::launch(post, with.on);
+  return projection::launch_partials(params.after_post(), with.scratch, with.on);
 }
 
-// The collapse needs no new mix, so the whole projection runs beside the next sublayer.
+void launch_pass(const Params& params, bool is_last, const Resources& with) {
+  const projection::Partials partials = post_and_project(params, with);
+  Params rest = params.after_post();
+  if (projection::can_fuse(rest) && rest.layer_input) {
+    return projection::launch_collapse(
+        rest, partials, is_last ? projection::Mixes::kLast : projection::Mixes::kNotLast, with.on);
+  }
+  projection::launch_finish(rest, partials, is_last && !rest.layer_input, with.on);
+  if (!rest.layer_input) return;
+  if (rest.collapse == Collapse::kOwn) {
+    rest.collapse = Collapse::kCarried;
+    rest.pre_mix = rest.new_pre_mix;
+  }
+  elementwise::launch(rest, with.on);
+}
+
+}  // namespace
+
+// A pass's collapse finds much of the residual still in L2.
+void launch(const Params& params, const Resources& with) {
+  const int64_t most = projection::tokens_per_pass(params);
+  for (int64_t first = 0; first < params.num_tokens; first += most) {
+    Params pass = params.tokens_from(first, most);
+    pass.config.static_weights |= first > 0;  // the kernel ahead has had its wait
+    launch_pass(pass, first + most >= params.num_tokens, with);
+  }
+}
+
+bool can_fork(const Params& params) {
+  return params.fn.data && projection::can_fuse(params) &&
+         projection::tokens_per_pass(params) == params.num_tokens;
+}
+
 void launch_forked(const Params& params, const Resources& with) {
-  if (!params.x) fork(with.on, *with.side);
-  elementwise::launch(params, with.on);
-  if (params.x) fork(with.on, *with.side);
-  projection::launch(params.after_post(), with.scratch, /*is_last=*/true, *with.side);
+  using projection::Mixes;
+  if (params.collapse == Collapse::kOwn || knob("FORK", 0)) {
+    const auto partials = post_and_project(params, with);
+    fork(with.on, *with.side);
+    projection::launch_collapse(params.after_post(), partials, Mixes::kElsewhere, with.on);
+    projection::launch_finish(params, partials, true, *with.side);
+  } else {
+    if (!params.x) fork(with.on, *with.side);
+    elementwise::launch(params, with.on);
+    if (params.x) fork(with.on, *with.side);
+    const auto partials =
+        projection::launch_partials(params.after_post(), with.scratch, *with.side);
+    projection::launch_finish(params, partials, true, *with.side);
+  }
 }
 
 }  // namespace slotmap::mhc::portable

@@ -23,30 +23,12 @@ constexpr Kernel kKernels[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { elementwise::launch(p, with.on); }},
 
-    // In a larger batch the projection takes more from the next matmul than it saves.
     {.name = "portable, forked",
-     .can_serve = [](const Params& p,
-                     const StreamGuard&) { return p.fn.data && p.collapse != Collapse::kOwn; },
-     .max_tokens = 64,
+     .can_serve = [](const Params& p, const StreamGuard&) { return portable::can_fork(p); },
+     .max_tokens = 256,
      .side = Side::kProjects,
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_forked},
-
-    {.name = "decode, forked",
-     .can_serve =
-         [](const Params& p, const StreamGuard&) {
-           return decode::fits(p) && p.collapse == Collapse::kOwn;
-         },
-     .max_tokens = decode::kMaxTokens,
-     .side = Side::kFinishes,
-     .scratch_floats = projection::scratch_floats,
-     .launch = decode::launch_forked},
-
-    {.name = "decode",
-     .can_serve = [](const Params& p, const StreamGuard&) { return decode::fits(p); },
-     .max_tokens = decode::kMaxTokens,
-     .scratch_floats = projection::scratch_floats,
-     .launch = decode::launch},
 
     // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
     // No batch of a decode step may, whatever its op.
@@ -55,7 +37,7 @@ constexpr Kernel kKernels[] = {
          [](const Params& p, const StreamGuard& on) {
            return hopper::fits(p) && !p.config.shares_gpu && hopper_clusters(p, on) > 0;
          },
-     .min_tokens = decode::kMaxTokens + 1,
+     .min_tokens = 257,
      .launch =
          [](const Params& p, const Resources& with) {
            hopper::launch(p, hopper_clusters(p, with.on), with.on);
@@ -88,7 +70,6 @@ void load_kernels(int device_index) {
   const StreamGuard on(find_gpu(device_index), nullptr);
   elementwise::load_kernels();
   projection::load_kernels(on);
-  decode::load_kernels();
   hopper::max_clusters(kMaxHidden, on);
   backward::load_kernels(on);
 }

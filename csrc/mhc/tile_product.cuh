@@ -29,6 +29,12 @@ struct TileSums {
   // Between them, the warp's lanes call write(stat, token, value) once for each pair.
   template <class Write>
   SLOTMAP_DEVICE void hand_over(Write write) const {
+    hand_over_products(write);
+    hand_over_squares(write);
+  }
+
+  template <class Write>
+  SLOTMAP_DEVICE void hand_over_products(Write write) const {
     const int q = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -36,8 +42,12 @@ struct TileSums {
       write(kFirstMixStat + i / 2 * kBlockMixes + q, 2 * t + i % 2,
             halves[i % 2] + halves[i % 2 + 2]);
     }
+  }
+
+  template <class Write>
+  SLOTMAP_DEVICE void hand_over_squares(Write write) const {
     const float total = lane_sum<4>(squares[0] + squares[1]);
-    if (t == 0) write(kSquaresStat, q, total);
+    if (threadIdx.x % 4 == 0) write(kSquaresStat, threadIdx.x % kWarpSize / 4, total);
   }
 };
 

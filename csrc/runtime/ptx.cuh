@@ -93,11 +93,12 @@ SLOTMAP_DEVICE void copy_vector(void* shared, const void* global) {
                : "memory");
 }
 
-// The same, but if the source does not exist, zeros arrive.
+// The same, but if the source does not exist, zeros arrive; and L2 gets the whole line. It takes no
+// CachePolicy, with which ptxas 13.2 can emit an illegal instruction.
 SLOTMAP_DEVICE void copy_vector(void* shared, const void* global, bool exists) {
   asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-          shared_address(shared)),
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(shared_address(shared)),
       "l"(global), "r"(uint32_t{exists})
       : "memory");
 }
@@ -110,6 +111,12 @@ SLOTMAP_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// __syncthreads(), for warps that each come to it in code of their own.
+// #parallel-synchronization-and-communication-instructions-bar
+SLOTMAP_DEVICE void sync_roles(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
 // Hides how an address in global memory was computed. Where nvcc 13.0 can rewrite the sum, it may
 // lose sight of a vector store and emit one store for each word.
 template <class T>
@@ -117,6 +124,18 @@ SLOTMAP_DEVICE T* opaque(T* global) {
   asm("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
   return global;
+}
+
+// Hides a value from ptxas too, by a shuffle that moves nothing. Whole warps call it.
+SLOTMAP_DEVICE uint32_t opaque(uint32_t value) {
+  return __shfl_sync(kFullMask, value, threadIdx.x);
+}
+
+// Keeps an address in shared memory in a register. ptxas would work it out anew in each round of a
+// loop, from special registers that are slow to read.
+template <class T>
+SLOTMAP_DEVICE T* at_hand(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(opaque(shared_address(shared))));
 }
 
 // Each of these is within 2 ulp. Those with "ftz" take subnormal numbers for zero.

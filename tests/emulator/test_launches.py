@@ -14,7 +14,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["decode", "hopper", "portable"])
+@pytest.mark.parametrize("kernel", ["hopper", "portable"])
 @pytest.mark.parametrize("op", ["pre", "post_pre"])
 def test_no_successor_can_start_before_the_mixes_are_written(force_kernel, op, kernel, form):
     force_kernel(kernel)
@@ -22,14 +22,12 @@ def test_no_successor_can_start_before_the_mixes_are_written(force_kernel, op, k
     getattr(case, op)(form)
     *earlier, last = emulator.take_launches()
     assert all(launch.starts_successor for launch in earlier)
-    # Only a collapse on its own, which has waited for the mixes, may come after them.
-    collapses_last = kernel == "portable" and (op == "pre" or form == "own")
-    assert last.starts_successor == collapses_last
+    assert not last.starts_successor
 
 
 @pytest.mark.parametrize("where", [(1, False), (0, True)], ids=["A100", "green context"])
-@pytest.mark.parametrize(("tokens", "kernel"), [(3, "decode"), (257, "portable")])
-def test_without_clusters_the_bits_are_the_same(tokens, kernel, where):
+@pytest.mark.parametrize("tokens", [3, 513])
+def test_without_clusters_the_bits_are_the_same(tokens, where):
     case = make_case(tokens, 1024)
 
     def run():
@@ -40,7 +38,7 @@ def test_without_clusters_the_bits_are_the_same(tokens, kernel, where):
     assert max(launch.cluster_size for launch in emulator.take_launches()) > 1
     emulator.use(*where)
     assert_same_bits(run(), expected)
-    assert _C.mhc_last_kernel() == kernel
+    assert _C.mhc_last_kernel() == "portable"
 
 
 @pytest.mark.parametrize(

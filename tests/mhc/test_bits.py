@@ -60,8 +60,9 @@ def test_a_token_does_not_depend_on_its_batch(mhc_gpu, hidden, n, dtype):
     ("tokens", "hidden"),
     [small(11, 2240), small(3, 8192), small(43, 1024), (200, 1536), (200, 5120), (200, 7104)],
 )
-def test_every_kernel_gives_the_same_bits(force_kernel, tokens, hidden):
-    case = make_case(tokens, hidden)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_kernel_gives_the_same_bits(force_kernel, tokens, hidden, dtype):
+    case = make_case(tokens, hidden, dtype=dtype)
     expected = every_op(case)
     for kernel in ("portable", "hopper"):
         force_kernel(kernel)

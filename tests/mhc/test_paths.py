@@ -48,15 +48,19 @@ def check_streams(case):
         assert_activations_close(alone, expected)
 
 
-@pytest.mark.parametrize("short", [0, 704], ids=["full", "ragged"])
+@pytest.mark.parametrize(
+    ("short", "dtype"),
+    [(0, torch.bfloat16), (704, torch.bfloat16), (64, torch.float32)],
+    ids=["full", "ragged", "fp32"],
+)
 @pytest.mark.parametrize("hidden", range(1024, 8193, 1024))
-def test_each_hopper_width(force_kernel, hidden, short):
+def test_each_hopper_width(force_kernel, hidden, short, dtype):
     force_kernel("hopper")
-    check_post_pre("hopper", make_case(3, hidden - short, device="cpu"), "own")
+    check_post_pre("hopper", make_case(6, hidden - short, dtype=dtype, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["hopper", "decode", "portable"])
+@pytest.mark.parametrize("kernel", ["hopper", "portable"])
 def test_each_form(force_kernel, kernel, form):
     force_kernel(kernel)
     case = make_case(3, 1024, device="cpu", weight_dtype=torch.bfloat16)
@@ -69,7 +73,7 @@ def test_each_form(force_kernel, kernel, form):
     assert_activations_close(run("head", *args), exact("head", *args))
 
 
-@pytest.mark.parametrize(("tiles", "hidden"), [(5, 8192), (17, 1024)])
+@pytest.mark.parametrize(("tiles", "hidden"), [(5, 8192), (17, 3072), (19, 2048), (35, 1024)])
 def test_hopper_rings_wrap(force_kernel, tiles, hidden):
     """One cluster takes them all: past its shortest ring, of 4 stages, and its longest, of 16."""
     force_kernel("hopper", max_clusters=1)
@@ -87,7 +91,7 @@ def test_coefficients_on_two_clusters(force_kernel):
     ("tokens", "hidden"), [(9, 64), (3, 2816), (2, 8192), (45, 2048), (45, 3072), (45, 6208)]
 )
 def test_each_decode_kernel(tokens, hidden):
-    check_post_pre("decode", make_case(tokens, hidden, device="cpu"), "own")
+    check_post_pre("portable", make_case(tokens, hidden, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -13,13 +13,13 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "hidden", "n", "dtype", "kernel"),
     [
-        small(1, 128, 4, torch.bfloat16, "decode"),
-        small(256, 128, 4, torch.bfloat16, "decode"),
+        small(1, 128, 4, torch.bfloat16, "portable"),
+        small(256, 128, 4, torch.bfloat16, "portable"),
         small(257, 128, 4, torch.bfloat16, "hopper"),
         small(1, 136, 4, torch.bfloat16, "portable"),
         small(1, 128, 2, torch.bfloat16, "portable"),
         small(1, 128, 4, torch.float32, "portable"),
-        (8, 8192, 4, torch.bfloat16, "decode"),
+        (8, 8192, 4, torch.bfloat16, "portable"),
         (300, 2816, 4, torch.bfloat16, "hopper"),
         (300, 7168, 4, torch.bfloat16, "hopper"),
         (300, 8192, 4, torch.bfloat16, "hopper"),
@@ -44,7 +44,7 @@ def test_ops_with_fewer_stages():
 def test_a_shared_gpu_gets_no_whole_gpc_cluster_even_by_force(force_kernel):
     force_kernel("hopper")
     make_case(2, 128).post_pre(config=mhc.Config(shares_gpu=True))
-    assert _C.mhc_last_kernel() == "decode"
+    assert _C.mhc_last_kernel() == "portable"
 
 
 @pytest.mark.emulate

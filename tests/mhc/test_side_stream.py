@@ -51,7 +51,7 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     expected = run(copy_of(case))
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_kernel() == ("decode, forked" if form == "own" else "portable, forked")
+    assert _C.mhc_last_kernel() == "portable, forked"
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 400]
@@ -69,7 +69,7 @@ def test_an_out_that_takes_a_copy_leaves_the_side_stream_no_work(late):
     expected = case.post_pre("carried")
     case.residual = torch.stack([case.residual] * 2, -1)[..., 0]
     got = case.post_pre("carried", out=case.residual, side_stream=late.stream)
-    assert _C.mhc_last_kernel() == "decode"
+    assert _C.mhc_last_kernel() == "portable"
     assert_same_bits(got, expected)
 
 

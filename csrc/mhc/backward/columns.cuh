@@ -26,6 +26,7 @@ class ColumnCta {
   static constexpr int kPairs = kWidth / 2;
   static constexpr int kEntries = kStreams * (1 + kStreams);  // of post_mix, and then comb_mix
   static constexpr int kFoldedLanes = kIsTuned ? 1 : 4;       // by shuffles, to save shared memory
+  static constexpr int kMixTerms = kColumnWarps * 4 / kFoldedLanes;
   using Feed = backward::Feed<T, kWidth, kStreams>;
   using Inputs = typename Feed::Inputs;
 
@@ -36,7 +37,7 @@ class ColumnCta {
 
   struct Shared {
     typename Feed::Shared staged[kColumnWarps];
-    alignas(16) float mix_grads[kEntries][kColumnWarps][kTileTokens][4 / kFoldedLanes];
+    alignas(16) float mix_grads[kTileTokens][kMixTerms][kEntries];
     alignas(8) float gain[kColumns];
     float2 gain_grads[kPairs][kColumnThreads];  // each thread's own: the registers are full
     WeightBlock<kStreams, kPairs> weights[kBlocks][kColumnWarps];  // a launch has those it needs
@@ -127,6 +128,11 @@ class ColumnCta {
       });
     }
 
+    GradOperand operands[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks && has(kFlat); ++block)
+      operands[block] = inputs.product_grads[block];
+
     Floats<kEntries> mix_grads{};
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
@@ -145,11 +151,10 @@ class ColumnCta {
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
         grads[i] = widen(pair_of(inputs.given[i], pair));
-        if (!has(kCollapse)) continue;
-        add_scaled(grads[i], 1.f / n_, widen(pair_of(inputs.mean_grad, pair)));
-        add_scaled(grads[i], inputs.mixes.pre[i], collapse_grad);
+        if (has(kMean)) add_scaled(grads[i], 1.f / n_, widen(pair_of(inputs.mean_grad, pair)));
+        if (has(kCollapse)) add_scaled(grads[i], inputs.mixes.pre[i], collapse_grad);
       }
-      if (has(kFlat)) add_flat_grads(grads, inputs, pair, after);
+      if (has(kFlat)) add_flat_grads(grads, inputs, operands, pair, after);
       if (has(kPost)) {
         set_pair(x, pair, through_mix(inputs.mixes.post.post, widen(x_pair), grads, &mix_grads[0]));
       }
@@ -188,19 +193,25 @@ class ColumnCta {
     return grad;
   }
 
-  SLOTMAP_DEVICE void add_flat_grads(Grads& grads, const Inputs& inputs, int pair,
+  SLOTMAP_DEVICE void add_flat_grads(Grads& grads, const Inputs& inputs,
+                                     const GradOperand (&operands)[kBlocks], int pair,
                                      const Columns<T, 2, kStreams>& after) const {
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) {
-      if (i >= n_) break;
-      add_scaled(grads[i], inputs.factors.flat, after.streams[i]);
-      float sums[4] = {grads[i][0], grads[i][1]};
+    for (int couple = 0; couple < kStreams / 2; ++couple) {
+      if (2 * couple >= n_) break;
+      float sums[2][4] = {};
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (block >= blocks()) break;
-        shared_.weights[block][warp()].multiply(sums, inputs.product_grads[block], i, pair);
+        shared_.weights[block][warp()].multiply(sums, operands[block], couple, pair);
       }
-      grads[i] = {sums[0] + sums[2], sums[1] + sums[3]};
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        const int i = 2 * couple + k;
+        add_scaled(grads[i], inputs.factors.flat, after.streams[i]);
+#pragma unroll
+        for (int e = 0; e < 2; ++e) grads[i][e] += sums[k][e] + sums[k][e + 2];
+      }
     }
   }
 
@@ -218,30 +229,30 @@ class ColumnCta {
     return source_grad;
   }
 
-  // Adds over the CTA's columns.
-  SLOTMAP_DEVICE void store_mix_grads(const Floats<kEntries>& mine, int64_t first_token) const {
-    auto& by_warp = shared_.mix_grads;
-    __syncthreads();
+  // Adds over the CTA's columns. Sixteen lanes take a token, and each two entries at a time.
+  SLOTMAP_DEVICE void store_mix_grads(Floats<kEntries> mine, int64_t first_token) const {
 #pragma unroll
-    for (int entry = 0; entry < kEntries; ++entry) {
-      if (entry / kStreams > n_ || entry % kStreams >= n_) continue;
-      const float sum = lane_sum<kFoldedLanes>(mine[entry]);
-      if (const int t = threadIdx.x % 4; t % kFoldedLanes == 0)
-        by_warp[entry][warp()][row()][t] = sum;
+    for (float& entry : mine) entry = lane_sum<kFoldedLanes>(entry);
+    __syncthreads();
+    if (threadIdx.x % kFoldedLanes == 0) {
+      const int term = (warp() * 4 + threadIdx.x % 4) / kFoldedLanes;
+      store(shared_.mix_grads[row()][term], narrow<float>(mine));
     }
     __syncthreads();
-#pragma unroll 1
-    for (int index = threadIdx.x; index < kEntries * kTileTokens; index += kColumnThreads) {
-      const int entry = index / kTileTokens, i = entry / kStreams - 1, j = entry % kStreams;
-      const int64_t token = first_token + index % kTileTokens;
+
+    const auto& terms = shared_.mix_grads[threadIdx.x / 16];
+    const int64_t token = first_token + threadIdx.x / 16, line = blockIdx.x * p_.num_tokens + token;
+#pragma unroll
+    for (int first = 0; first < kEntries; first += 2 * 16) {
+      const int entry = first + threadIdx.x % 16 * 2;
+      const int i = entry / kStreams - 1, j = entry % kStreams;
       float* const pieces = i < 0 ? p_.pieces.post_mix : p_.pieces.comb_mix;
-      if (!pieces || token >= p_.num_tokens || max(i, j) >= n_) continue;
-      const auto of_warp = [&](int warp) {
-        const auto lanes = widen(load<4 / kFoldedLanes>(by_warp[entry][warp][index % kTileTokens]));
-        return pairwise_sum<4 / kFoldedLanes>([&](int t) { return lanes[t]; });
-      };
-      const int64_t line = blockIdx.x * p_.num_tokens + token;
-      pieces[(i < 0 ? line : line * n_ + i) * n_ + j] = pairwise_sum<kColumnWarps>(of_warp);
+      if (!pieces | (token >= p_.num_tokens) | (max(i, j) >= n_)) continue;
+      const float2 sums = pairwise_sum<kMixTerms>(
+          [&](int term) { return *reinterpret_cast<const float2*>(&terms[term][entry]); });
+      float* const to = pieces + (i < 0 ? line : line * n_ + i) * n_ + j;
+      to[0] = sums.x;
+      if (kIsTuned || j + 1 < n_) to[1] = sums.y;
     }
   }
 

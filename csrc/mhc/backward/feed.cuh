@@ -56,10 +56,8 @@ class Feed {
         place.copy_stream(shared_.given[i][lane], p_.grads.new_residual, i);
       }
       if (has(kPost)) place.copy(shared_.x[lane], p_.x);
-      if (has(kCollapse)) {
-        place.copy(shared_.output_grad[lane], p_.grads.layer_input);
-        place.copy(shared_.mean_grad[lane], p_.grads.stream_mean);
-      }
+      if (has(kCollapse)) place.copy(shared_.output_grad[lane], p_.grads.layer_input);
+      if (has(kMean)) place.copy(shared_.mean_grad[lane], p_.grads.stream_mean);
       __syncwarp();  // a token's four lanes share its terms
       copy_terms(shared_.tokens[lane / 4], terms_of(token), t);
       ptx::end_copy_group();
@@ -83,10 +81,8 @@ class Feed {
         inputs.given[i] = shared_.given[i][lane];
       }
       if (has(kPost)) inputs.x = shared_.x[lane];
-      if (has(kCollapse)) {
-        inputs.output_grad = shared_.output_grad[lane];
-        inputs.mean_grad = shared_.mean_grad[lane];
-      }
+      if (has(kCollapse)) inputs.output_grad = shared_.output_grad[lane];
+      if (has(kMean)) inputs.mean_grad = shared_.mean_grad[lane];
       const StagedToken& own = shared_.tokens[lane / 4];
       read_terms(inputs, {own.post, own.comb[0], own.pre, own.product_grads, &own.factors});
     } else {
@@ -94,10 +90,8 @@ class Feed {
       inputs.residual = place.read_streams(p_.residual);
       inputs.given = place.read_streams(p_.grads.new_residual);
       if (has(kPost)) inputs.x = place.read(p_.x);
-      if (has(kCollapse)) {
-        inputs.output_grad = place.read(p_.grads.layer_input);
-        inputs.mean_grad = place.read(p_.grads.stream_mean);
-      }
+      if (has(kCollapse)) inputs.output_grad = place.read(p_.grads.layer_input);
+      if (has(kMean)) inputs.mean_grad = place.read(p_.grads.stream_mean);
       read_terms(inputs, terms_of(token));
     }
     return inputs;
@@ -117,7 +111,7 @@ class Feed {
   SLOTMAP_DEVICE bool has(int stages) const { return stages_ & stages; }
   SLOTMAP_DEVICE int n() const { return Place::streams(p_); }
   SLOTMAP_DEVICE bool has_pre_mix() const {
-    return has(kCollapse) && p_.grads.layer_input && p_.collapse != Collapse::kFirst;
+    return has(kCollapse) && p_.collapse != Collapse::kFirst;
   }
 
   SLOTMAP_DEVICE Terms terms_of(int64_t token) const {

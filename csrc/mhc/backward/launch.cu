@@ -68,7 +68,17 @@ struct ColumnsLaunch {
   LaunchShape shape;
 };
 
-// One wave: each further share would load the weights again, and be one more piece to add.
+// Each share loads the weights again, and is one more piece to add. So a second wave pays only for
+// a large batch, where the first would leave SMs half empty.
+int count_shares(int64_t tiles, int ctas_a_share, int resident_ctas) {
+  constexpr int kOverheadTiles = 12;
+  const auto shares = [&](int waves) {
+    return std::clamp<int64_t>(waves * resident_ctas / ctas_a_share, 1, tiles);
+  };
+  const auto time = [&](int waves) { return waves * (tiles / shares(waves) + kOverheadTiles); };
+  return shares(knob("WAVES", time(2) < time(1) ? 2 : 1));
+}
+
 ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
   const ColumnsVariant& variant =
       *std::ranges::find_if(family_for(p).columns, [&](const ColumnsVariant& each) {
@@ -76,9 +86,8 @@ ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
       });
   const int parts = ceil_div(p.hidden, variant.columns);
   const int groups = p.stages & kFn ? ceil_div(p.num_blocks(), kTileBlocks) : 1;
-  const int shares = std::clamp<int64_t>(
-      gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)) / (parts * groups), 1,
-      ceil_div<int64_t>(p.num_tokens, kTileTokens));
+  const int shares = count_shares(ceil_div<int64_t>(p.num_tokens, kTileTokens), parts * groups,
+                                  gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)));
   return {variant.kernel,
           {.grid = dim3(parts, shares, groups),
            .block = kColumnThreads,
@@ -120,7 +129,8 @@ class Plan {
     sums_rows_ = is_own || p_.has_norm || grads.pre_mix;
 
     if (p_.x) p_.stages |= kPost;
-    if (collapses || grads.stream_mean) p_.stages |= kCollapse;
+    if (collapses) p_.stages |= kCollapse;
+    if (grads.stream_mean) p_.stages |= kMean;
     if (wants_streams) p_.stages |= kSources;
     if (projects_ && !p_.projection_input) {
       p_.stages |= (wants_streams ? kFlat : 0) | (grads.fn.data ? kFn : 0);

@@ -19,10 +19,11 @@ struct Pieces {
 // What columns_kernel has to do.
 enum Stage {
   kPost = 1,
-  kCollapse = 2,  // its result or the stream mean has a gradient
+  kCollapse = 2,  // and its result has a gradient
   kSources = 4,   // the streams want a gradient, or what the post step made them of does
   kFlat = 8,      // and the projection adds to it
   kFn = 16,       // `fn` wants one
+  kMean = 32,     // the stream mean has one
 };
 
 // A pointer is null if nothing wants what it points to.

@@ -19,6 +19,16 @@ struct SplitPair {
       : high(peel(values).words[0]), low(peel(values).words[0]) {}
 };
 
+// A SplitPair for both halves of an mma's depth. Given one register twice, ptxas would copy the
+// operand together anew for every mma.
+struct GradOperand {
+  uint32_t words[4];
+
+  GradOperand() = default;
+  SLOTMAP_DEVICE GradOperand(SplitPair pair)
+      : words{pair.high, pair.low, ptx::opaque(pair.high), ptx::opaque(pair.low)} {}
+};
+
 // Where an operand has columns along q and mixes along t, as `fn` and its gradient both do here.
 template <int kStreams, int kPairs>
 struct WeightPlace {
@@ -64,19 +74,24 @@ class WeightBlock {
 #pragma unroll
     for (int i = 0; i < kStreams * kPairs; ++i) {
       const SplitPair halves(values[i]);
-      operands_[i / kPairs][i % kPairs][threadIdx.x % kWarpSize] = {halves.high, halves.low};
+      uint32_t* const to = operands_[i % kPairs][i / kPairs / 2][threadIdx.x % kWarpSize].words;
+      store(to + i / kPairs % 2 * 2, Packed<uint32_t, 2>{halves.high, halves.low});
     }
   }
 
-  // The mma's rows are the tokens' high halves and then their low ones; its depth is the weights'.
-  // So this lane's two columns are sums[0] + sums[2] and sums[1] + sums[3].
-  SLOTMAP_DEVICE void multiply(float (&sums)[4], SplitPair grads, int stream, int pair) const {
-    ptx::mma_bf16(sums, {grads.high, grads.low, grads.high, grads.low},
-                  operands_[stream][pair][threadIdx.x % kWarpSize]);
+  // For streams 2 * couple and the next. The mma's rows are the tokens' high halves and then their
+  // low ones; its depth is the weights'. So this lane's two columns of a stream are
+  // sums[0] + sums[2] and sums[1] + sums[3].
+  SLOTMAP_DEVICE void multiply(float (&sums)[2][4], const GradOperand& grads, int couple,
+                               int pair) const {
+    const Packed<uint32_t, 4> both = operands_[pair][couple][threadIdx.x % kWarpSize];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      ptx::mma_bf16(sums[i], grads.words, {both.words[2 * i], both.words[2 * i + 1]});
   }
 
  private:
-  uint2 operands_[kStreams][kPairs][kWarpSize];
+  Packed<uint32_t, 4> operands_[kPairs][kStreams / 2][kWarpSize];
 };
 
 // The gradient of 24 rows of `fn`, summed over tiles in the registers.

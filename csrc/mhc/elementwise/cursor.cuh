@@ -152,7 +152,7 @@ class Cursor {
   SLOTMAP_DEVICE bool takes_first() const { return p_.collapse == Collapse::kFirst; }
   SLOTMAP_DEVICE bool has_wide_gain() const { return p_.norm_weight.dtype == DType::kFloat32; }
   SLOTMAP_DEVICE bool reads_stream(int i) const {
-    return i == 0 || (i < n() && (has(kPost) || !takes_first()));
+    return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_optional_outputs(p_)));
   }
 
   // The cursor's place in a [T, H] tensor, and in stream `i` of a [T, n, H] one.

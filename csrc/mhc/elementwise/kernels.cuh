@@ -39,30 +39,34 @@ template <class T, int kStages>
 __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_norm_kernel(
     const __grid_constant__ KernelParams p) {
   static_assert(2 * kLeaves == kWarpSize && 2 * kMaxParts == kMaxSlices);
-  static_assert(kMaxThreads <= kBatchChunks * kWarpSize);
-  __shared__ Packed<T, kLeafColumns> held[kMaxThreads];
+  __shared__ float leaf_sums[kMaxThreads];
   __shared__ RowSquares::Shared shared;
   const RowSquares row{shared, static_cast<int>(gridDim.x), 2 * static_cast<int>(gridDim.x)};
   const auto cursor = leaf_cursor<T, kStages>(p);
   if (p.prefetches) cursor.prefetch();
   row.begin();
+  STAMP(p, 14);
   ptx::take_turn();
 
   const auto inputs = cursor.read_inputs();
   const auto mixes = cursor.read_mixes();
   const auto raw_gain = cursor.read_gain();
-  const auto collapsed = held[threadIdx.x] = cursor.mix(inputs, mixes);
+  const auto collapsed = cursor.mix(inputs, mixes);
+  leaf_sums[threadIdx.x] = SliceSquares::of_leaf(collapsed);
   __syncthreads();
   if (threadIdx.x < kWarpSize) {
     const int slice = threadIdx.x / kLeaves, slice_leaves = blockDim.x / 2;
-    const T* const leaf = reinterpret_cast<T*>(&held[slice * slice_leaves + threadIdx.x % kLeaves]);
+    const float* const first = leaf_sums + slice * slice_leaves + threadIdx.x % kLeaves;
     SliceSquares squares;
-    add_batch<true>(squares, leaf, slice_leaves * kLeafColumns);
+#pragma unroll
+    for (int at = 0; at < kMaxThreads / 2; at += kLeaves)
+      squares.add(at < slice_leaves ? first[at] : 0.f);
     row.publish(slice, squares);
   }
   const auto gain = cursor.widen_gain(raw_gain);
   const float inverse = inverse_rms(row.total(), p.hidden, p.config.norm_eps);
   cursor.write(cursor.layer_input(), normalized(collapsed, inverse, gain));
+  STAMP(p, 15);
   row.end();
 }
 

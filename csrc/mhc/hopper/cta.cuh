@@ -15,7 +15,7 @@ constexpr int kMaxHeldChunks = 7;  // whose weights fit in the registers beside 
 static_assert(kMaxSliceChunks == kMaxHeldChunks + 1);
 
 // The roles. Each of the first two is whole warpgroups, and the rest share one.
-constexpr int kProjectWarps = kStrands;
+constexpr int kProjectWarps = 2 * kStreams;  // one for each strand of the slice
 constexpr int kMixWarps = 4;
 constexpr int kNormalizeWarps = 2;
 constexpr int kFirstNormalizeWarp = kProjectWarps + kMixWarps;
@@ -32,18 +32,51 @@ constexpr int kMaxStages = kRound / 2;          // see fetch()
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
-  CUtensorMap residual_map, x_map;  // as [streams, chunks, tokens, 64], with a slice for a box
+  CUtensorMap residual_map,
+      x_map;  // as [streams, lines, tokens, 128 bytes], with a slice for a box
   bool evicts_first;
   int rounds, extra_tiles;  // every cluster has `rounds` tiles, and the first few one more
 };
 
-// One chunk of a tile's tokens, as the copy engine's 128-byte swizzle lays it out.
-struct alignas(1024) Chunk {
-  bf16 elements[kTileTokens * kChunkColumns];
+constexpr int kLineBytes = 128;
 
-  static SLOTMAP_DEVICE int offset(int row, int column) {
-    return row * kChunkColumns + (column ^ row * 8);
+// A tile of fp32 has half the tokens, and so the same bytes. The warps of its other rows idle.
+SLOTMAP_HOST_DEVICE constexpr int tokens_per_tile(int element_bytes) {
+  return kTileTokens * sizeof(bf16) / element_bytes;
+}
+
+// One chunk of a tile's tokens: 8 lines, as the copy engine's 128-byte swizzle lays them out.
+template <class T>
+class alignas(1024) Chunk {
+ public:
+  static constexpr int kTokens = tokens_per_tile(sizeof(T));
+
+  // Of a column in a row. It distributes over ^.
+  static SLOTMAP_DEVICE int offset(int row, unsigned column) {
+    const int line = column / kLineColumns * kTokens + row;
+    return line * kLineColumns + (column % kLineColumns ^ line * kVectorColumns);
   }
+
+  template <int kSize>
+  SLOTMAP_DEVICE Packed<T, kSize> read(int offset) const {
+    constexpr int kPart = std::min(kSize, +kVectorColumns);
+    Packed<T, kPart> parts[kSize / kPart];
+#pragma unroll
+    for (int i = 0; i < kSize / kPart; ++i)
+      parts[i] = load<kPart>(elements_ + (offset ^ i * kPart));
+    Packed<T, kSize> whole;
+    memcpy(&whole, parts, sizeof whole);
+    return whole;
+  }
+
+  SLOTMAP_DEVICE void write(int offset, Packed<T, kLeafColumns> leaf) {
+    store(elements_ + offset, leaf);
+  }
+
+ private:
+  static constexpr int kLineColumns = kLineBytes / sizeof(T), kVectorColumns = 16 / sizeof(T);
+
+  T elements_[kTokens * kChunkColumns];
 };
 
 // A tile's mixes, as the caller gave them; `pre` may come from the tile's finish warp instead.
@@ -60,18 +93,12 @@ struct alignas(16) Stats {
   SLOTMAP_DEVICE float4& vector(int index) { return reinterpret_cast<float4*>(at)[index]; }
 };
 
-// One vector of the sum of `parts`.
-template <int kBatch>
-SLOTMAP_DEVICE float4 sum_of(Stats* parts, int count, int vector) {
-  return sums_in_turn<kBatch>([&](int part) { return parts[part].vector(vector); }, count);
-}
-
 // A thread's weights for an eighth chunk, padded so that a warp's loads cover all banks.
 struct LastWeights : TileProduct<1> {
   uint4 padding;
 };
 
-template <int kChunks, int kDepth>
+template <class T, int kChunks, int kDepth>
 struct SharedWith {
   static constexpr int kStages = kDepth;
   // A CTA that sends tile t's norms has released tile t - kStages. So every CTA has fetched that
@@ -79,8 +106,8 @@ struct SharedWith {
   static constexpr int kNormSlots = 2 * kStages;
 
   // A ring of stages, each a tile's slice.
-  Chunk streams[kStages][kStreams][kChunks];  // the residual; the post step works in place
-  Chunk spare[kStages][kChunks];              // x, then the collapse until its norm arrives
+  Chunk<T> streams[kStages][kStreams][kChunks];  // the residual; the post step works in place
+  Chunk<T> spare[kStages][kChunks];              // x, then the collapse until its norm arrives
   Mixes mixes[kStages];
   ptx::Barrier fetched[kStages], posted[kStages], gated[kStages], released[kStages];
 
@@ -108,13 +135,13 @@ struct SharedWith {
   }
 };
 
-template <int kChunks, int kDepth = kMaxStages>
+template <class T, int kChunks, int kDepth = kMaxStages>
 constexpr int deepest_ring() {
-  if constexpr (sizeof(SharedWith<kChunks, kDepth>) <= kMaxSharedBytes) {
+  if constexpr (sizeof(SharedWith<T, kChunks, kDepth>) <= kMaxSharedBytes) {
     static_assert(kDepth > 3, "the mix warps hold three stages, and one must be in flight");
     return kDepth;
   } else {
-    return deepest_ring<kChunks, kDepth - 1>();
+    return deepest_ring<T, kChunks, kDepth - 1>();
   }
 }
 
@@ -130,11 +157,13 @@ struct RingPlace {
 //
 // kIsFull promises kMaxSlices slices with all their chunks. Otherwise those past the end of the row
 // are fetched as zeros, meet weights of zero, and are not stored.
-template <int kSliceChunks, bool kIsFull>
+template <class Element, int kSliceChunks, bool kIsFull>
 struct CtaOf {
+  using T = Element;
+  static constexpr int kTokens = Chunk<T>::kTokens;
   static constexpr int kChunks = kSliceChunks;
   static constexpr int kHeldChunks = std::min(kChunks, kMaxHeldChunks);
-  using Shared = SharedWith<kChunks, deepest_ring<kChunks>()>;
+  using Shared = SharedWith<T, kChunks, deepest_ring<T, kChunks>()>;
   static constexpr int kStages = Shared::kStages;
   using Stage = RingPlace<kStages>;
   using NormSlot = RingPlace<Shared::kNormSlots>;
@@ -156,13 +185,18 @@ struct CtaOf {
   SLOTMAP_DEVICE int first_column() const { return rank() * kChunks * kChunkColumns; }
   SLOTMAP_DEVICE int num_tokens() const { return static_cast<int>(params.num_tokens); }
   SLOTMAP_DEVICE int first_token(int tile) const {
-    return (tile * gridDim.y + blockIdx.y) * kTileTokens;
+    return (tile * gridDim.y + blockIdx.y) * kTokens;
   }
+  static SLOTMAP_DEVICE bool has_row(int row) { return kTokens == kTileTokens || row < kTokens; }
+  SLOTMAP_DEVICE bool has_token(int tile, int row) const {
+    return has_row(row) && first_token(tile) + row < num_tokens();
+  }
+  SLOTMAP_DEVICE int first_line() const { return first_column() * sizeof(T) / kLineBytes; }
   SLOTMAP_DEVICE int num_tiles() const { return params.rounds + (blockIdx.y < params.extra_tiles); }
 
   // This CTA's `column` in row `index` of a [rows, H] tensor.
-  SLOTMAP_DEVICE bf16* address(void* tensor, int64_t index, int column) const {
-    return ptx::opaque(static_cast<bf16*>(tensor) + index * hidden() + first_column() + column);
+  SLOTMAP_DEVICE T* address(void* tensor, int64_t index, int column) const {
+    return ptx::opaque(static_cast<T*>(tensor) + index * hidden() + first_column() + column);
   }
 };
 

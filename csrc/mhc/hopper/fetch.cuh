@@ -13,10 +13,10 @@ template <class Cta>
 SLOTMAP_DEVICE void prefetch_first_tile(const Cta& cta) {
   const KernelParams& p = cta.params;
   if (ptx::elect_one()) {
-    ptx::prefetch_box(p.residual_map, cta.first_token(0), cta.rank() * Cta::kChunks);
-    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(0), cta.rank() * Cta::kChunks);
+    ptx::prefetch_box(p.residual_map, cta.first_token(0), cta.first_line());
+    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(0), cta.first_line());
   }
-  const int token = min(cta.first_token(0) + cta.rank() % kTileTokens, cta.num_tokens() - 1);
+  const int token = min(cta.first_token(0) + cta.rank() % Cta::kTokens, cta.num_tokens() - 1);
   if (p.x) ptx::prefetch_line(p.post_mix + token * kStreams);
   if (p.comb_mix) ptx::prefetch_line(p.comb_mix + token * kStreams * kStreams);
   if (p.pre_mix) ptx::prefetch_line(p.pre_mix + token * kStreams);
@@ -27,8 +27,8 @@ SLOTMAP_DEVICE void fetch_tile(const Cta& cta, int tile, ptx::CachePolicy policy
   const KernelParams& p = cta.params;
   auto& shared = cta.shared;
   const int stage = typename Cta::Stage(tile).index;
-  const int token = cta.first_token(tile), chunk = cta.rank() * Cta::kChunks;
-  const int mix_bytes = min(kTileTokens, cta.num_tokens() - token) * kStreams * sizeof(float);
+  const int token = cta.first_token(tile), line = cta.first_line();
+  const int mix_bytes = min(+Cta::kTokens, cta.num_tokens() - token) * kStreams * sizeof(float);
   const int64_t mix_offset = int64_t{token} * kStreams;
   ptx::Barrier& fetched = shared.fetched[stage];
   Mixes& mixes = shared.mixes[stage];
@@ -36,10 +36,10 @@ SLOTMAP_DEVICE void fetch_tile(const Cta& cta, int tile, ptx::CachePolicy policy
   ptx::wait_for_predecessor();  // this late, so that the first tile's addresses are ready
   if (!ptx::elect_one()) return;
   int bytes = sizeof shared.streams[stage];
-  ptx::copy_box(shared.streams[stage], p.residual_map, token, chunk, fetched, policy);
+  ptx::copy_box(shared.streams[stage], p.residual_map, token, line, fetched, policy);
   if (p.x) {
     bytes += sizeof shared.spare[stage] + mix_bytes;
-    ptx::copy_box(shared.spare[stage], p.x_map, token, chunk, fetched, policy);
+    ptx::copy_box(shared.spare[stage], p.x_map, token, line, fetched, policy);
     ptx::copy_bytes(mixes.post, p.post_mix + mix_offset, mix_bytes, fetched);
   }
   if (p.comb_mix) {

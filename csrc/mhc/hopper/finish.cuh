@@ -18,6 +18,25 @@ SLOTMAP_DEVICE void send_pre_mix(const Cta& cta, int tile, float mix) {
   }
 }
 
+// One vector of the sum of the slices' statistics. It is pairwise, since neither loop has more than
+// two rounds; unrolled, they would spill.
+SLOTMAP_DEVICE float4 sum_of(Stats* by_slice, int slices, int vector) {
+  static_assert(kMaxSlices == 4 * kMinSlices);
+  float4 sum{};
+#pragma unroll 1
+  for (int slice = 0; slice < slices;) {
+    float4 half{};
+#pragma unroll 1
+    do {
+      half =
+          half + pairwise_sum<kMinSlices>([&](int i) { return by_slice[i].vector(vector); }, slice);
+      slice += kMinSlices;
+    } while (slice % (2 * kMinSlices) != 0 && slice < slices);
+    sum = sum + half;
+  }
+  return sum;
+}
+
 template <class Cta>
 SLOTMAP_DEVICE void finish(const Cta& cta) {
   auto& shared = cta.shared;
@@ -38,7 +57,7 @@ SLOTMAP_DEVICE void finish(const Cta& cta) {
 #pragma unroll 1
     for (int vector = lane; vector < Stats::kVectors; vector += kWarpSize) {
       shared.total_stats.vector(vector) =
-          sum_of<kMinSlices>(shared.cta_stats + turn * cta.slices(), cta.slices(), vector);
+          sum_of(shared.cta_stats + turn * cta.slices(), cta.slices(), vector);
     }
     shared.stats_read[turn].arrive();
     __syncwarp();
@@ -49,11 +68,16 @@ SLOTMAP_DEVICE void finish(const Cta& cta) {
     if (cta.params.collapse == Collapse::kOwn) {
       send_pre_mix(cta, tile, coefficients.pre_mix(logits));
     }
-    if (token < cta.num_tokens()) coefficients.save(stat, token);
+    if (const Params& p = cta.params; p.stats && cta.has_token(tile, row)) {
+#pragma unroll 1
+      for (int s = lane % kStreams; s < p.num_stats(); s += kStreams) {
+        p.stats[int64_t{token} * p.num_stats() + s] = stat(s);
+      }
+    }
     __syncwarp();
     // The other CTAs need not stay for the last Sinkhorn.
     if (tile + cta.slices() >= cta.num_tiles()) ptx::cluster_arrive();
-    coefficients.finish(logits, token, token < cta.num_tokens());
+    coefficients.finish(logits, token, cta.has_token(tile, row));
   }
 }
 

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kThreads,
   if (warp != kFetchWarp) ptx::cluster_arrive();
   if (warp < kProjectWarps) {
     ptx::set_registers<Budget::kAtLaunch, Budget::kProject>();
-    project(cta);
+    project(cta, warp);
   } else if (warp < kFirstNormalizeWarp) {
     ptx::set_registers<Budget::kAtLaunch, Budget::kMix>();
     Mixer(cta).run();
@@ -80,10 +80,11 @@ Variant variant_for() {
   return {boundary_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
-// By the chunks in a slice, from the fewest up: for any row, and for one of full slices.
+// By the chunks in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
 const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{std::array{variant_for<CtaOf<kMinSliceChunks + kIndex, false>>(),
-                               variant_for<CtaOf<kMinSliceChunks + kIndex, true>>()}...};
+  return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, false>>(),
+                               variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, true>>(),
+                               variant_for<CtaOf<float, kMinSliceChunks + kIndex, false>>()}...};
 }(std::make_integer_sequence<int, kMaxSliceChunks - kMinSliceChunks + 1>());
 
 using BySlices = std::array<int, kMaxSlices + 1>;
@@ -91,8 +92,8 @@ using BySlices = std::array<int, kMaxSlices + 1>;
 // Readies the kernels on the current GPU, and returns how many clusters of each size run at once.
 // A CTA takes a whole SM in every variant.
 BySlices configure(const StreamGuard& on) {
-  for (const auto& by_fullness : kVariants) {
-    for (const Variant& variant : by_fullness) {
+  for (const auto& by_kind : kVariants) {
+    for (const Variant& variant : by_kind) {
       check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
                                       cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                  "allowing clusters of 16");
@@ -117,12 +118,15 @@ BySlices configure(const StreamGuard& on) {
 // Describes [tokens, streams, H] so that a box lands in shared memory as Chunk[streams][chunks].
 CUtensorMap map_slices(const void* tensor, const Params& params, unsigned streams) {
   static const auto encode = SLOTMAP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
-  const cuuint64_t hidden = params.hidden, row_bytes = hidden * sizeof(bf16);
-  const cuuint64_t sizes[] = {kChunkColumns, static_cast<cuuint64_t>(params.num_tokens),
-                              hidden / kChunkColumns, streams};
-  const cuuint64_t strides[] = {streams * row_bytes, kChunkColumns * sizeof(bf16), row_bytes};
-  const cuuint32_t box[] = {kChunkColumns, kTileTokens,
-                            static_cast<cuuint32_t>(chunks_per_slice(params.hidden)), streams};
+  constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
+  const int element_bytes = size_of(params.dtype);
+  const cuuint64_t row_bytes = params.hidden * element_bytes;
+  const cuuint32_t slice_bytes = chunks_per_slice(params.hidden) * kChunkColumns * element_bytes;
+  const cuuint64_t sizes[] = {kLine, cuuint64_t(params.num_tokens), row_bytes / kLineBytes,
+                              streams};
+  const cuuint64_t strides[] = {streams * row_bytes, kLineBytes, row_bytes};
+  const cuuint32_t box[] = {kLine, cuuint32_t(tokens_per_tile(element_bytes)),
+                            slice_bytes / kLineBytes, streams};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -147,7 +151,7 @@ int max_clusters(int hidden, const StreamGuard& on) {
   return clusters.get(on.gpu(), [&] { return configure(on); })[count_slices(hidden)];
 }
 
-bool fits(const Params& params) { return is_sliced(params) && params.dtype == DType::kBFloat16; }
+bool fits(const Params& params) { return is_sliced(params) && params.dtype != DType::kFloat16; }
 
 void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   KernelParams p{params};
@@ -155,9 +159,10 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   if (params.x) p.x_map = map_slices(params.x, params, 1);
   const int chunks = chunks_per_slice(params.hidden);
   const bool is_full = params.hidden == kMaxSlices * chunks * kChunkColumns;
-  const Variant& variant = kVariants[chunks - kMinSliceChunks][is_full];
+  const Variant& variant =
+      kVariants[chunks - kMinSliceChunks][params.dtype == DType::kFloat32 ? 2 : is_full];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
-  const int tiles = ceil_div<int64_t>(params.num_tokens, kTileTokens);
+  const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
   const int clusters = choose_clusters(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;

@@ -9,6 +9,8 @@ namespace slotmap::mhc::hopper {
 
 template <class Cta>
 class Mixer {
+  using T = typename Cta::T;
+
  public:
   SLOTMAP_DEVICE explicit Mixer(const Cta& cta)
       : cta_(cta),
@@ -16,7 +18,7 @@ class Mixer {
         shared_(cta.shared),
         row_((threadIdx.x - kProjectWarps * kWarpSize) / kLeaves),
         leaf_(threadIdx.x % kLeaves),
-        offset_(Chunk::offset(row_, leaf_ * kLeafColumns)) {}
+        offset_(Chunk<T>::offset(row_, leaf_ * kLeafColumns)) {}
 
   SLOTMAP_DEVICE void run() {
     ptx::cluster_wait();
@@ -34,19 +36,17 @@ class Mixer {
   static_assert(kLeaves == kMaxSlices, "a token's lanes also stand for the cluster's CTAs");
   static constexpr int kChunks = Cta::kChunks;
   using Stage = typename Cta::Stage;
-  using Leaf = Packed<bf16, kLeafColumns>;
+  using Leaf = Packed<T, kLeafColumns>;
   using Leaves = std::array<Leaf, kStreams>;
 
   SLOTMAP_DEVICE int token(int tile) const { return cta_.first_token(tile) + row_; }
-  SLOTMAP_DEVICE bool is_live(int tile) const { return token(tile) < cta_.num_tokens(); }
+  SLOTMAP_DEVICE bool is_live(int tile) const { return cta_.has_token(tile, row_); }
 
   // This lane's leaf in a chunk.
-  SLOTMAP_DEVICE Leaf read(const Chunk& chunk) const {
-    return load<kLeafColumns>(chunk.elements + offset_);
+  SLOTMAP_DEVICE Leaf read(const Chunk<T>& chunk) const {
+    return chunk.template read<kLeafColumns>(offset_);
   }
-  SLOTMAP_DEVICE void write(Chunk& chunk, Leaf leaf) const {
-    store(chunk.elements + offset_, leaf);
-  }
+  SLOTMAP_DEVICE void write(Chunk<T>& chunk, Leaf leaf) const { chunk.write(offset_, leaf); }
 
   SLOTMAP_DEVICE Leaves read_streams(Stage stage, int chunk) const {
     Leaves leaves;
@@ -57,10 +57,11 @@ class Mixer {
 
   SLOTMAP_DEVICE void post(int tile) {
     const Stage stage(tile);
-    bf16* const out =
+    T* const out =
         cta_.address(p_.new_residual, int64_t{token(tile)} * kStreams, leaf_ * kLeafColumns);
     const bool live = is_live(tile);
     shared_.fetched[stage.index].wait(stage.phase);
+    if (!Cta::has_row(row_)) return shared_.posted[stage.index].arrive();
 
     const Mixes& given = shared_.mixes[stage.index];
     const auto mixes =
@@ -92,6 +93,7 @@ class Mixer {
   // Leaves the collapse in the stage's spare chunks, and returns the slice's sum of squares.
   template <class Collapsed>
   SLOTMAP_DEVICE float hold(Stage stage, Collapsed collapsed) {
+    if (!Cta::has_row(row_)) return 0.f;
     Leaf leaves[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) leaves[chunk] = collapsed(chunk);
@@ -116,7 +118,7 @@ class Mixer {
       if (p_.collapse == Collapse::kOwn) shared_.gated[stage.index].wait_for_cluster(stage.phase);
       const Floats<kStreams> mix = widen(load<kStreams>(shared_.mixes[stage.index].pre[row_]));
       squares = hold(stage, [&](int chunk) {
-        return narrow<bf16>(Columns(read_streams(stage, chunk)).collapse(mix));
+        return narrow<T>(Columns(read_streams(stage, chunk)).collapse(mix));
       });
     }
     const int slot = typename Cta::NormSlot(tile).index;

@@ -47,13 +47,15 @@ SLOTMAP_DEVICE void normalize(const Cta& cta) {
     const float squares = sum_of_slices(shared.norms[slot.index][row], cta.slices(), lane);
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
-    if (p.layer_input && token < cta.num_tokens()) {
-      bf16* const out = cta.address(p.layer_input, token, column);
+    if (p.layer_input && cta.has_token(tile, row)) {
+      auto* const out = cta.address(p.layer_input, token, column);
 #pragma unroll 2  // more would spill
       for (int chunk = 0; chunk < Cta::kChunks && cta.has_chunk(chunk); ++chunk) {
-        const bf16* held = shared.spare[stage][chunk].elements + Chunk::offset(row, column);
+        const auto& held = shared.spare[stage][chunk];
         const auto gain = widen(load<kNormColumns>(shared.gain + chunk * kChunkColumns + column));
-        store(out + chunk * kChunkColumns, normalized(load<kNormColumns>(held), inverse, gain));
+        store(
+            out + chunk * kChunkColumns,
+            normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain));
       }
     }
     shared.released[stage].arrive();

@@ -25,13 +25,14 @@ SLOTMAP_DEVICE void prefetch_weights(const Cta& cta) {
 }
 
 template <class Cta>
-SLOTMAP_DEVICE void project(const Cta& cta) {
+SLOTMAP_DEVICE void project(const Cta& cta, int warp) {
   const KernelParams& p = cta.params;
   auto& shared = cta.shared;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
   const int q = lane / 4, t = lane % 4;
-  const Strand strand(warp);
-  const int column = strand.column + t * kLaneColumns;  // this lane's first, in every chunk
+  const int stream = warp % kStreams;
+  const int first_step = warp / kStreams * Cta::kChunks;  // two steps a chunk, and two spans
+  const int column = first_step * kStepColumns + t * kLaneColumns;  // this lane's first
 
   if (!p.config.static_weights) {
     if (blockIdx.y == 0) prefetch_weights(cta);  // the first cluster to start does it for all
@@ -41,13 +42,13 @@ SLOTMAP_DEVICE void project(const Cta& cta) {
   constexpr int kHeld = Cta::kHeldChunks;
   TileProduct<kHeld> product;
   with_type(p.fn.dtype, [&]<class W>(W) {
-    const auto read = [&](int chunk, int block) {
+    const auto read = [&](int step, int block) {
       const int mix =
           min(block * kBlockMixes + q, p.num_mixes - 1);  // later rows' sums are ignored
-      const W* row =
-          static_cast<const W*>(p.fn.data) +
-          ((mix * kStreams + strand.stream) * cta.hidden() + cta.first_column() + column);
-      return load_up_to<kLaneColumns, true>(row + chunk * kChunkColumns, cta.has_chunk(chunk));
+      const W* row = static_cast<const W*>(p.fn.data) +
+                     ((mix * kStreams + stream) * cta.hidden() + cta.first_column() + column);
+      return load_up_to<kLaneColumns, true>(row + step * kStepColumns,
+                                            cta.has_chunk((first_step + step) / 2));
     };
     if constexpr (Cta::kChunks > kHeld) {
       shared.last_weights[threadIdx.x].load_weights(
@@ -63,12 +64,14 @@ SLOTMAP_DEVICE void project(const Cta& cta) {
     const typename Cta::Stage stage(tile);
     (p.x ? shared.posted : shared.fetched)[stage.index].wait(stage.phase);
     typename decltype(product)::Sums sums{};
-    const auto read = [&](int chunk) {
-      const bf16* elements = shared.streams[stage.index][strand.stream][chunk].elements;
-      return load<kLaneColumns>(elements + Chunk::offset(row_of(q), column));
+    const auto read = [&](int step) {
+      const unsigned at = first_step + step;
+      const auto& chunk = shared.streams[stage.index][stream][at / 2];
+      const int offset = chunk.offset(row_of(q) % Cta::kTokens, t * kLaneColumns);
+      return chunk.template read<kLaneColumns>(offset ^ chunk.offset(0, at % 2 * kStepColumns));
     };
 #pragma unroll
-    for (int chunk = 0; chunk < kHeld; ++chunk) product.accumulate(sums, chunk, read(chunk));
+    for (int step = 0; step < kHeld; ++step) product.accumulate(sums, step, read(step));
     if constexpr (Cta::kChunks > kHeld)
       shared.last_weights[threadIdx.x].accumulate(sums, 0, read(kHeld));
 
@@ -80,8 +83,16 @@ SLOTMAP_DEVICE void project(const Cta& cta) {
     if (threadIdx.x == kProjectWarps * kWarpSize - 1) shared.released[stage.index].arrive();
     if (const int vector = threadIdx.x; vector < Stats::kVectors) {
       const int turn = cta.turn(tile);
-      ptx::send(sum_of<kProjectWarps>(shared.warp_stats[tile % 2], kProjectWarps, vector),
-                cta.owner(tile), &shared.cta_stats[turn * cta.slices() + cta.rank()].vector(vector),
+      float4 sum{};
+#pragma unroll 1  // more would spill
+      for (int first = 0; first < kProjectWarps; first += kStreams) {
+        sum = sum +
+              pairwise_sum<kStreams>(
+                  [&](int strand) { return shared.warp_stats[tile % 2][strand].vector(vector); },
+                  first);
+      }
+      ptx::send(sum, cta.owner(tile),
+                &shared.cta_stats[turn * cta.slices() + cta.rank()].vector(vector),
                 shared.stats_ready[turn]);
     }
     __syncwarp();

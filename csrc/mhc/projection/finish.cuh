@@ -1,45 +1,91 @@
-// From a pass's partial statistics to its mixes. A CTA takes the tokens that one warp can finish.
+// From a pass's partial statistics to its mixes. A warp takes a token.
 #pragma once
 
 #include "mhc/coefficients.cuh"
-#include "mhc/projection/pass.cuh"
+#include "mhc/launch.h"
 
 namespace slotmap::mhc::projection {
 
-template <int kLanes>
-constexpr int kFinishTokens = kWarpSize / kLanes;
+struct FinishParams : Params {
+  Partials partials;
+  bool releases;  // the next kernel, early
+};
 
-// The kernel ahead is the pass's first. It has had its wait, so the weights can be read at once.
-template <int kLanes>
-SLOTMAP_DEVICE void finish(const PassParams& p) {
-  constexpr int kTokens = kFinishTokens<kLanes>, kStats = Partials::stride_for(kLanes);
-  __shared__ float stats[kTokens][kStats];
-  const Partials& partials = p.partials;
-  const int first = blockIdx.x * kTokens;
+// Adds kMaxSpans pieces of one statistic. kSharers lanes, evenly spaced over the warp, share them.
+template <int kMostStreams, int kSharers>
+class PieceReader {
+  static constexpr int kLoads = kMaxSpans / kSharers, kSpacing = kWarpSize / kSharers;
 
-  ptx::see_past_predecessor();
-  const Coefficients<kLanes> coefficients(p, p.num_streams);
-  ptx::wait_for_predecessor();
-  if (!p.is_last) ptx::start_successor();
-  for (int i = threadIdx.x; i < kTokens * kStats; i += kThreads) {
-    const int row = i / kStats, stat = i % kStats;
-    const bool exists = first + row < partials.num_tokens && stat < p.num_stats();
-    stats[row][stat] = exists ? total<kLanes>(partials, first + row, stat) : 0.f;
+ public:
+  SLOTMAP_DEVICE PieceReader(const Partials& partials, int token, int stat, int first_piece = 0) {
+    const int own = first_piece + threadIdx.x % kWarpSize / kSpacing * kLoads;
+    first_ = partials.at(token, own, stat);
+    count_ = partials.num_pieces - own;
   }
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize) return;
 
-  const int row = threadIdx.x / kLanes;
-  const int64_t token = partials.first_token + first + row;
-  const bool is_live = first + row < partials.num_tokens;
-  const auto stat = [&](int index) { return stats[row][min(index, kStats - 1)]; };
-  coefficients.finish(coefficients.logits(stat), token, is_live);
-  if (is_live) coefficients.save(stat, token);
+  SLOTMAP_DEVICE Floats<kLoads> read() const {
+    Floats<kLoads> pieces;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      pieces[i] = i < count_ ? first_[i * Partials::stride_for(kMostStreams)] : 0.f;
+    }
+    return pieces;
+  }
+
+  static SLOTMAP_DEVICE float sum(const Floats<kLoads>& pieces) {
+    return lane_sum<kWarpSize, kSpacing>(pairwise_sum<kLoads>([&](int i) { return pieces[i]; }));
+  }
+
+ private:
+  const float* first_;
+  int count_;
+};
+
+// A lane adds one statistic, or three if there may be eight streams. The kernel ahead is the pass's
+// first. It has had its wait, so the weights can be read at once.
+template <int kLanes>
+SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
+  constexpr int kRounds = ceil_div(Partials::stride_for(kLanes), kWarpSize);
+  const int lane = threadIdx.x % kWarpSize;
+  const int token = __shfl_sync(kFullMask, (cta * blockDim.x + threadIdx.x) / kWarpSize, 0);
+  ptx::see_past_predecessor();
+  const Coefficients<kLanes> coefficients(p, num_streams);
+  ptx::wait_for_predecessor();
+  if (p.releases) ptx::start_successor();
+  if (token >= p.partials.num_tokens) return;
+  STAMP(p, 11);
+
+  Floats<kRounds> totals{};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int stat = round * kWarpSize + lane;
+#pragma unroll 1
+    for (int first = 0; first < p.partials.num_pieces; first += kMaxSpans) {
+      const PieceReader<kLanes, 1> reader(p.partials, token, min(stat, p.num_stats() - 1), first);
+      totals[round] += reader.sum(reader.read());
+    }
+    if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
+  }
+  STAMP(p, 12);
+  const auto logits = coefficients.logits([&](int stat) {
+    float value = __shfl_sync(kFullMask, totals[0], stat);
+#pragma unroll
+    for (int round = 1; round < kRounds; ++round) {
+      const float other = __shfl_sync(kFullMask, totals[round], stat);
+      if (stat >= round * kWarpSize) value = other;
+    }
+    return value;
+  });
+  coefficients.finish(logits, token, lane < kLanes);
+  STAMP(p, 13);
 }
 
+constexpr int kFinishWarps = 16;
+
 template <int kLanes>
-__global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant__ PassParams p) {
-  finish<kLanes>(p);
+__global__ __launch_bounds__(kFinishWarps* kWarpSize,
+                             1) void finish_kernel(const __grid_constant__ FinishParams p) {
+  finish<kLanes>(p, p.num_streams, blockIdx.x);
 }
 
 }  // namespace slotmap::mhc::projection

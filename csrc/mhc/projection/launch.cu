@@ -1,60 +1,66 @@
 // Chooses the projection's kernels, their grids and its passes. Only the shape of a token decides
-// between slices and segments, and no other choice here changes a result's bits.
+// between spans and segments, and no other choice here changes a result's bits.
 #include <algorithm>
 
-#include "mhc/projection/finish.cuh"
+#include "mhc/projection/collapse.cuh"
 #include "mhc/projection/segment.cuh"
-#include "mhc/projection/slice.cuh"
+#include "mhc/projection/span.cuh"
 #include "runtime/launch.h"
 #include "runtime/once_per_gpu.h"
 
 namespace slotmap::mhc::projection {
 namespace {
 
-// A kernel that makes the partial statistics.
-struct Variant {
-  void (*kernel)(PassParams);
-  DType dtype;
-  int max_chunks, blocks = kTileBlocks, ctas_per_sm = 1;
-  size_t shared_bytes = 0;
+constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows and pieces in an int
 
-  int resident_ctas(const Gpu& gpu) const { return gpu.resident_ctas(ctas_per_sm, shared_bytes); }
-  int groups(const Params& params) const {
-    return ceil_div(params.num_mixes, blocks * kBlockMixes);
+using Kernel = void (*)(PassParams);
+
+struct SpanVariant {
+  Kernel kernel;
+  void (*collapse)(CollapseParams);
+  size_t stage_bytes;
+  int deep_ring;
+
+  size_t shared_bytes(int depth) const { return 2 * sizeof(TileStats) + depth * stage_bytes; }
+  int deepest_ring(const Gpu& gpu) const {
+    return shared_bytes(deep_ring) <= gpu.most_shared_bytes() ? deep_ring : kShallowRing;
   }
 };
 
-template <class T, int kChunks, int kBlocks = kTileBlocks>
-Variant slices() {
-  using Cta = SliceCta<T, kChunks, kBlocks>;
-  static_assert(sizeof(typename Cta::Shared) <= kPortableSharedBytes);
-  return {slice_kernel<Cta>, kDTypeOf<T>,     kChunks,
-          kBlocks,           Cta::kCtasPerSm, sizeof(typename Cta::Shared)};
+template <class T, int kSteps>
+SpanVariant span_variant() {
+  constexpr size_t kStageBytes = sizeof(Stage<T, kSteps>);
+  static_assert(2 * sizeof(TileStats) + kShallowRing * kStageBytes <= kPortableSharedBytes);
+  return {span_kernel<T, kSteps>, collapse_kernel<T, kSteps>, kStageBytes,
+          SpanCta<T, kSteps>::kDeepRing};
 }
 
-const Variant kSliceVariants[] = {
-    slices<bf16, 5, 1>(),
-    slices<bf16, kMaxSliceChunks, 1>(),
-    slices<bf16, 5>(),
-    slices<bf16, kMaxSliceChunks>(),
-    slices<fp16, 5>(),
-    slices<fp16, kMaxSliceChunks>(),
-    slices<float, kMinSliceChunks>(),
-    slices<float, 5>(),
-    slices<float, kMaxSliceChunks>(),
-};
+// By the steps in a span, from the fewest up.
+template <class T>
+auto span_variants() {
+  return []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return std::array{span_variant<T, kMinSliceChunks + kIndex>()...};
+  }(std::make_integer_sequence<int, kMaxSliceChunks - kMinSliceChunks + 1>());
+}
 
-Variant segments(DType dtype, bool is_whole) {
-  Variant variant;
-  with_type(dtype, [&]<class T>(T) {
-    variant = {is_whole ? segment_kernel<T, true> : segment_kernel<T, false>, dtype};
-  });
-  return variant;
+// By the DType.
+const std::array kSpanVariants{span_variants<bf16>(), span_variants<fp16>(),
+                               span_variants<float>()};
+
+// By the DType, and then by whether a row is whole vectors.
+const Kernel kSegmentKernels[][2] = {{segment_kernel<bf16, false>, segment_kernel<bf16, true>},
+                                     {segment_kernel<fp16, false>, segment_kernel<fp16, true>},
+                                     {segment_kernel<float, false>, segment_kernel<float, true>}};
+
+const SpanVariant& variant_for(const Params& params) {
+  return kSpanVariants[static_cast<int>(params.dtype)]
+                      [chunks_per_slice(params.hidden) - kMinSliceChunks];
 }
 
 int count_pieces(const Params& params) {
-  if (!is_sliced(params)) return ceil_div(params.projection_size, kSegmentColumns);
-  return ceil_div(params.hidden / kChunkColumns, chunks_per_slice(params.hidden));
+  const int span_columns = chunks_per_slice(params.hidden) * kStepColumns;
+  return is_sliced(params) ? ceil_div(params.hidden, span_columns)
+                           : ceil_div(params.projection_size, kSegmentColumns);
 }
 
 bool is_narrow(const Params& params) { return params.num_streams <= kTunedStreams; }
@@ -63,105 +69,112 @@ int stride(const Params& params) {
   return Partials::stride_for(is_narrow(params) ? kTunedStreams : kMaxStreams);
 }
 
-// A small batch waits for the weights, which three times the CTAs load three times as fast. Each
-// of the three reads the residual, so none may store it: the call could be in place.
-Variant choose_variant(const PassParams& p, const Gpu& gpu) {
-  if (!is_sliced(p)) return segments(p.dtype, p.projection_size % kLaneColumns == 0);
-  const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
-  return *std::ranges::find_if(kSliceVariants, [&](const Variant& variant) {
-    const int ctas = tiles * p.partials.num_pieces * variant.groups(p);
-    const bool is_one_wave = ctas <= variant.resident_ctas(gpu);
-    return variant.dtype == p.dtype && chunks_per_slice(p.hidden) <= variant.max_chunks &&
-           (variant.blocks == kTileBlocks || (is_one_wave && !(p.x && p.new_residual)));
-  });
+// One wave, since each further CTA would load its weights again: the fewest shares that need no
+// more rounds than all that fit.
+int count_shares(int tiles, int ctas_a_share, const Gpu& gpu) {
+  return ceil_div(tiles,
+                  ceil_div(tiles, std::max<int>(knob("SMS", gpu.num_sms) / ctas_a_share, 1)));
+}
+
+// Shared memory that keeps a kernel to so many CTAs an SM. One that starts early would pile up on
+// the few SMs that are idle then, and wait for their share of L2's bandwidth.
+size_t ballast_bytes(int ctas_per_sm, const Gpu& gpu) {
+  return gpu.shared_bytes_per_sm / (ctas_per_sm + 1);
 }
 
 void reserve_shared_memory(const Gpu& gpu) {
   static OncePerGpu<bool> reserved;
-  reserved.get(gpu, [] {
-    for (const Variant& variant : kSliceVariants)
-      slotmap::load(variant.kernel, variant.shared_bytes);
+  reserved.get(gpu, [&] {
+    for (const auto& by_steps : kSpanVariants) {
+      for (const SpanVariant& variant : by_steps) {
+        slotmap::load(variant.kernel, variant.shared_bytes(variant.deepest_ring(gpu)));
+        slotmap::load(variant.collapse, ballast_bytes(1, gpu));
+      }
+    }
     return true;
   });
 }
 
-void launch_partials(const PassParams& p, const StreamGuard& on) {
-  reserve_shared_memory(on.gpu());
-  const Variant variant = choose_variant(p, on.gpu());
-  const int pieces = p.partials.num_pieces, groups = variant.groups(p);
+void launch_spans(PassParams p, const StreamGuard& on) {
+  const Gpu& gpu = on.gpu();
+  reserve_shared_memory(gpu);
+  const int steps = chunks_per_slice(p.hidden), spans = p.partials.num_pieces;
+  const SpanVariant& variant = variant_for(p);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
-  // One wave: each further CTA would load its weights again. Leaving a few SMs free makes a
-  // middling batch up to a fifth faster.
-  const int ctas = variant.resident_ctas(on.gpu()) * 11 / 12;
-  const int shares = variant.blocks == 1 ? tiles : std::clamp(ctas / (pieces * groups), 1, tiles);
+  const int blocks = ceil_div(p.num_mixes, kBlockMixes);
+  const int shares = count_shares(tiles, spans, gpu), rounds = ceil_div(tiles, shares);
+  p.depth = rounds == 1 ? kShallowRing : variant.deepest_ring(gpu);
   slotmap::launch(variant.kernel,
-                  {.grid = dim3(pieces, shares, groups),
-                   .block = kThreads,
-                   .shared_bytes = variant.shared_bytes},
+                  {.grid = dim3(spans, shares),
+                   .block = dim3((steps + blocks * kTunedStreams) * kWarpSize),
+                   .shared_bytes = variant.shared_bytes(std::min(p.depth, rounds))},
                   on, p);
 }
 
-template <int kLanes>
-void launch_finish(const PassParams& p, const StreamGuard& on) {
-  const int ctas = ceil_div(p.partials.num_tokens, kFinishTokens<kLanes>);
-  slotmap::launch(finish_kernel<kLanes>, {.grid = dim3(ctas), .block = kThreads}, on, p);
-}
-
-void launch_finish(const PassParams& p, const StreamGuard& on) {
-  is_narrow(p) ? launch_finish<kTunedStreams>(p, on) : launch_finish<kMaxStreams>(p, on);
-}
-
-// Scratch memory stays under 1% of the input plus 1 MB, so a large batch takes a few even passes.
-int64_t tokens_per_pass(const Params& params) {
-  const int64_t input_bytes = params.num_tokens * params.projection_size * size_of(params.dtype);
-  const int64_t budget = input_bytes / 100 + 999'000;
-  const int64_t most = budget / (count_pieces(params) * stride(params) * int64_t{sizeof(float)});
-  return ceil_div(params.num_tokens, ceil_div(params.num_tokens, most));
-}
-
-PassParams describe_pass(const Params& params, float* scratch, int64_t first_token) {
-  const int num_tokens = std::min(params.num_tokens - first_token, tokens_per_pass(params));
-  return {params, {scratch, first_token, num_tokens, count_pieces(params), stride(params)}};
+void launch_segments(const PassParams& p, const StreamGuard& on) {
+  const int segments = p.partials.num_pieces, groups = ceil_div(p.num_mixes, kTileMixes);
+  const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
+  slotmap::launch(kSegmentKernels[static_cast<int>(p.dtype)][p.projection_size % kLaneColumns == 0],
+                  {.grid = dim3(segments, count_shares(tiles, segments * groups, on.gpu()), groups),
+                   .block = kSegmentThreads},
+                  on, p);
 }
 
 }  // namespace
 
 void load_kernels(const StreamGuard& on) {
   reserve_shared_memory(on.gpu());
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const bool is_whole : {false, true}) slotmap::load(segments(dtype, is_whole).kernel);
+  for (const auto& by_shape : kSegmentKernels) {
+    for (const Kernel kernel : by_shape) slotmap::load(kernel);
   }
   slotmap::load(finish_kernel<kTunedStreams>);
   slotmap::load(finish_kernel<kMaxStreams>);
 }
 
-bool can_post(const Params& params) { return is_sliced(params); }
+bool can_fuse(const Params& params) { return is_sliced(params); }
 
-bool is_one_pass(const Params& params) { return tokens_per_pass(params) == params.num_tokens; }
+// Scratch memory stays under 1% of the input plus 1 MB, so a large batch takes a few even passes.
+int64_t tokens_per_pass(const Params& params) {
+  const int64_t input_bytes = params.num_tokens * params.projection_size * size_of(params.dtype);
+  const int64_t budget = input_bytes / 100 + 999'000;
+  const int64_t most =
+      knob("PASS", budget / (count_pieces(params) * stride(params) * int64_t{sizeof(float)}));
+  return ceil_div(params.num_tokens, ceil_div(params.num_tokens, std::min(most, kMaxPassTokens)));
+}
 
 int64_t scratch_floats(const Params& params) {
   return tokens_per_pass(params) * count_pieces(params) * stride(params);
 }
 
-void launch(const Params& params, float* scratch, bool is_last, const StreamGuard& on) {
-  for (int64_t token = 0; token < params.num_tokens;) {
-    PassParams p = describe_pass(params, scratch, token);
-    token += p.partials.num_tokens;
-    p.is_last = is_last && token == params.num_tokens;
-    launch_partials(p, on);
-    launch_finish(p, on);
-  }
-}
-
 Partials launch_partials(const Params& params, float* scratch, const StreamGuard& on) {
-  PassParams p = describe_pass(params, scratch, 0);
-  p.new_residual = nullptr;
-  launch_partials(p, on);
+  const PassParams p{
+      params, {scratch, static_cast<int>(params.num_tokens), count_pieces(params), stride(params)}};
+  is_sliced(params) ? launch_spans(p, on) : launch_segments(p, on);
   return p.partials;
 }
 
-void launch_finish(const Params& params, const Partials& partials, const StreamGuard& on) {
-  launch_finish({params, partials, /*is_last=*/true}, on);
+void launch_finish(const Params& params, const Partials& partials, bool is_last,
+                   const StreamGuard& on) {
+  const int warps = std::min<int>(partials.num_tokens, knob("FWARPS", 8));
+  slotmap::launch(
+      is_narrow(params) ? finish_kernel<kTunedStreams> : finish_kernel<kMaxStreams>,
+      {.grid = dim3(ceil_div(partials.num_tokens, warps)), .block = dim3(warps * kWarpSize)}, on,
+      FinishParams{params, partials, /*releases=*/!is_last});
+}
+
+void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
+                     const StreamGuard& on) {
+  const int threads = count_slices(params.hidden) * kLeaves;
+  const bool finishes = mixes != Mixes::kElsewhere;
+  const int group = std::min(threads / kWarpSize, partials.num_tokens);
+  const dim3 grid(finishes + group, ceil_div(partials.num_tokens, group));
+  const int ctas_per_sm = ceil_div<int>(grid.x * grid.y, on.gpu().num_sms);
+  slotmap::launch(
+      variant_for(params).collapse,
+      {.grid = grid,
+       .block = dim3(threads),
+       .shared_bytes = ctas_per_sm <= knob("BAL", 2) ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
+      on, CollapseParams{{params, partials, mixes != Mixes::kLast}, finishes});
 }
 
 }  // namespace slotmap::mhc::projection

@@ -6,17 +6,45 @@
 
 namespace slotmap::mhc::projection {
 
+constexpr int kSegmentWarps = 8;
+constexpr int kSegmentThreads = kSegmentWarps * kWarpSize;
 constexpr int kSegmentSteps = 4;
-constexpr int kWarpColumns = 4 * kLaneColumns * kSegmentSteps;
-constexpr int kSegmentColumns = kWarps * kWarpColumns;
+constexpr int kWarpColumns = kStepColumns * kSegmentSteps;
+constexpr int kSegmentColumns = kSegmentWarps * kWarpColumns;
+
+// Of the grid (segments, shares of the tiles, groups of 24 mixes).
+struct Share {
+  using WarpStats = float[kSegmentWarps][kTileTokens][kTileStats];
+
+  const int first_token = blockIdx.y * kTileTokens, stride = gridDim.y * kTileTokens;
+  const int first_mix = blockIdx.z * kTileMixes;
+
+  // All threads call this with their warp's sums for the tile that starts at `token`. They must
+  // pass another barrier before they use `stats` again.
+  SLOTMAP_DEVICE void hand_in(const TileSums<kTileBlocks>& sums, WarpStats& stats, int token,
+                              const PassParams& p) const {
+    const Partials& partials = p.partials;
+    const int warp = threadIdx.x / kWarpSize;
+    sums.hand_over([&](int stat, int row, float value) { stats[warp][row][stat] = value; });
+    __syncthreads();
+
+    const int row = threadIdx.x / kTileStats, stat = threadIdx.x % kTileStats;
+    const bool is_mine = stat == kSquaresStat ? first_mix == 0 : first_mix + stat < p.num_stats();
+    if (row < kTileTokens && token + row < partials.num_tokens && is_mine) {
+      *partials.at(token + row, blockIdx.x, first_mix + stat) =
+          pairwise_sum<kSegmentWarps>([&](int w) { return stats[w][row][stat]; });
+    }
+  }
+};
 
 // kWhole: rows of whole vectors.
 template <class T, bool kWhole>
-__global__ __launch_bounds__(kThreads) void segment_kernel(const __grid_constant__ PassParams p) {
+__global__ __launch_bounds__(kSegmentThreads) void segment_kernel(
+    const __grid_constant__ PassParams p) {
   constexpr int kPrefetchTiles = 2;  // how far ahead of the registers L2 is filled
-  __shared__ Share<kTileBlocks>::WarpStats warp_stats[2];
+  __shared__ Share::WarpStats warp_stats[2];
 
-  const Share<kTileBlocks> share;
+  const Share share;
   const int warp = threadIdx.x / kWarpSize, q = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   const int size = p.projection_size, num_tokens = p.partials.num_tokens;
   const int warp_column = blockIdx.x * kSegmentColumns + warp * kWarpColumns;
@@ -27,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void segment_kernel(const __grid_constant
     if (quarter < size) ptx::prefetch_line(static_cast<const char*>(row) + quarter * element_size);
   };
   const T* const flat = static_cast<const T*>(p.projection_input ? p.projection_input : p.residual);
-  const auto token_row = [&](int token) { return flat + (p.partials.first_token + token) * size; };
+  const auto token_row = [&](int token) { return flat + int64_t{token} * size; };
   const auto prefetch_token = [&](int token) {
     if (token < num_tokens) prefetch(token_row(token), sizeof(T));
   };

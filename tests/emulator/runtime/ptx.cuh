@@ -62,9 +62,22 @@ void wait_for_copy_groups() {
   }
 }
 
+inline void sync_roles(int threads) {
+  thread->cta->barriers[1].expected = threads;
+  thread->cta->barriers[1].sync();
+}
+
 template <class T>
 T* opaque(T* global) {
   return global;
+}
+
+inline uint32_t opaque(uint32_t value) { return __shfl_sync(kFullMask, value, threadIdx.x); }
+
+template <class T>
+T* at_hand(T* shared) {
+  opaque(0u);
+  return shared;
 }
 
 inline float flush(float value) { return std::fabs(value) < 0x1p-126f ? value * 0.f : value; }
