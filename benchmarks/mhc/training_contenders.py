@@ -89,8 +89,17 @@ class Peer(Contender):
         return tensor if name in WEIGHTS else tensor[0]
 
 
+def _skip_init(name: str, *subpackages: str) -> None:
+    """Lets the modules of these packages be imported without their `__init__.py`."""
+    spec: Any = importlib.util.find_spec(name)
+    for below in ("", *(f".{subpackage}" for subpackage in subpackages)):
+        package = sys.modules[name + below] = ModuleType(name + below)
+        package.__path__ = [spec.submodule_search_locations[0] + below.replace(".", "/")]
+
+
 class TileKernels(Peer):
     def __init__(self) -> None:
+        _skip_init("tile_kernels", "modeling")  # its other kernels fail on TileLang 0.1.12
         self.functional = importlib.import_module("tile_kernels.modeling.mhc.functional")
         self.ops = importlib.import_module("tile_kernels.modeling.mhc.ops")
 
@@ -154,10 +163,7 @@ def has_transformer_engines_core() -> bool:
 def _transformer_engines_ops() -> Any:
     """Its pure Python wheel is enough: the compiled part gives these ops just one cuBLAS call."""
     if not has_transformer_engines_core():
-        spec: Any = importlib.util.find_spec("transformer_engine")
-        for below in ("", ".common", ".pytorch"):  # their `__init__` would load the compiled part
-            package = sys.modules[spec.name + below] = ModuleType(spec.name + below)
-            package.__path__ = [spec.submodule_search_locations[0] + below.replace(".", "/")]
+        _skip_init("transformer_engine", "common", "pytorch")  # they would load the compiled part
         gemm = ModuleType("transformer_engine.pytorch.cpp_extensions.gemm")
         vars(gemm)["general_gemm"] = _weight_gradient
         sys.modules[gemm.__name__] = gemm

@@ -64,7 +64,7 @@ void keep_for(py::handle stream, const Call& call, const Tensor& scratch, Side s
 bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::handle side_stream) {
   if (call.params.num_tokens == 0) return false;
   describe(call);
-  call.params.lab = (unsigned long long*)knob("LAB", 0);
+  call.params.residual_stays_in_l2 = residual_stays_in_l2(call.params, on.gpu());
   const Kernel& kernel = select_kernel(call.params, on, side != nullptr);
   Tensor scratch;
   if (kernel.scratch_floats) {

@@ -19,6 +19,14 @@ inline bool evicts_inputs_first(const Params& params, const Gpu& gpu) {
   return params.num_tokens * rows * params.hidden * size_of(params.dtype) <= gpu.l2_bytes * 0.6;
 }
 
+// The next boundary wants the new residual, once a sublayer's weights have streamed through L2. So
+// a small one is stored as the last to go. That boundary overwrites it, or lets it go by the hint
+// above. Without a layer input there may be no next boundary.
+inline bool residual_stays_in_l2(const Params& params, const Gpu& gpu) {
+  const int64_t elements = params.num_tokens * params.num_streams * params.hidden;
+  return params.x && params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes * 0.3;
+}
+
 // The projection stage, for any shape and GPU.
 namespace projection {
 
@@ -43,11 +51,11 @@ int64_t tokens_per_pass(const Params& params);
 int64_t scratch_floats(const Params& params);
 
 // The two halves of a pass. `is_last`: no kernel of the same call follows.
-Partials launch_partials(const Params& params, float* scratch, const StreamGuard& on);
+Partials launch_partials(const Params& params, float* scratch, int most_sms, const StreamGuard& on);
 void launch_finish(const Params& params, const Partials& partials, bool is_last,
                    const StreamGuard& on);
 
-// The second half of a sliced pass that has a collapse, and no post stage left to run.
+// The second half of a sliced pass that has a collapse.
 enum class Mixes { kElsewhere, kNotLast, kLast };
 void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
                      const StreamGuard& on);
@@ -64,7 +72,8 @@ void launch(const Params& params, const StreamGuard& on);  // the mix must not b
 namespace portable {
 void launch(const Params& params, const Resources& with);
 bool can_fork(const Params& params);
-void launch_forked(const Params& params, const Resources& with);
+void launch_with_projection_forked(const Params& params, const Resources& with);  // not for kOwn
+void launch_with_finish_forked(const Params& params, const Resources& with);
 }  // namespace portable
 
 // Every stage in one launch and one pass over memory.

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "runtime/common.h"
-#include "runtime/lab.h"
 
 namespace slotmap::mhc {
 
@@ -76,9 +75,9 @@ struct Params : Tensors {
   int num_mixes;        // n * (n + 2); 2n without a comb; n for mhc.head
   DType dtype;          // of the activations
   bool is_broadcast;
+  bool residual_stays_in_l2;  // see launch.h
   Collapse collapse;
   Config config;
-  unsigned long long* lab;
 
   SLOTMAP_HOST_DEVICE bool makes_post() const { return num_mixes > num_streams; }
   SLOTMAP_HOST_DEVICE bool makes_comb() const { return num_mixes > 2 * num_streams; }

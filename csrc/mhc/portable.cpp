@@ -5,24 +5,30 @@
 namespace slotmap::mhc::portable {
 namespace {
 
+using projection::Mixes;
+
+// Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
+constexpr int kSideSms = 32;
+
 // Runs the post stage, if there is one, and the first half of the projection.
 projection::Partials post_and_project(const Params& params, const Resources& with) {
+  const int sms = with.on.gpu().num_sms;
   if (!params.x || projection::can_fuse(params)) {
-    return projection::launch_partials(params, with.scratch, with.on);
+    return projection::launch_partials(params, with.scratch, sms, with.on);
   }
   Params post = params;
   post.collapse = Collapse::kNone;
   elementwise::launch(post, with.on);
-  return projection::launch_partials(params.after_post(), with.scratch, with.on);
+  return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
 void launch_pass(const Params& params, bool is_last, const Resources& with) {
   const projection::Partials partials = post_and_project(params, with);
-  Params rest = params.after_post();
-  if (projection::can_fuse(rest) && rest.layer_input) {
-    return projection::launch_collapse(
-        rest, partials, is_last ? projection::Mixes::kLast : projection::Mixes::kNotLast, with.on);
+  if (projection::can_fuse(params) && params.layer_input) {
+    return projection::launch_collapse(params, partials, is_last ? Mixes::kLast : Mixes::kNotLast,
+                                       with.on);
   }
+  Params rest = params.after_post();
   projection::launch_finish(rest, partials, is_last && !rest.layer_input, with.on);
   if (!rest.layer_input) return;
   if (rest.collapse == Collapse::kOwn) {
@@ -49,21 +55,20 @@ bool can_fork(const Params& params) {
          projection::tokens_per_pass(params) == params.num_tokens;
 }
 
-void launch_forked(const Params& params, const Resources& with) {
-  using projection::Mixes;
-  if (params.collapse == Collapse::kOwn || knob("FORK", 0)) {
-    const auto partials = post_and_project(params, with);
-    fork(with.on, *with.side);
-    projection::launch_collapse(params.after_post(), partials, Mixes::kElsewhere, with.on);
-    projection::launch_finish(params, partials, true, *with.side);
-  } else {
-    if (!params.x) fork(with.on, *with.side);
-    elementwise::launch(params, with.on);
-    if (params.x) fork(with.on, *with.side);
-    const auto partials =
-        projection::launch_partials(params.after_post(), with.scratch, *with.side);
-    projection::launch_finish(params, partials, true, *with.side);
-  }
+void launch_with_projection_forked(const Params& params, const Resources& with) {
+  if (!params.x) fork(with.on, *with.side);
+  elementwise::launch(params, with.on);
+  if (params.x) fork(with.on, *with.side);
+  const auto partials =
+      projection::launch_partials(params.after_post(), with.scratch, kSideSms, *with.side);
+  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
+}
+
+void launch_with_finish_forked(const Params& params, const Resources& with) {
+  const auto partials = post_and_project(params, with);
+  fork(with.on, *with.side);
+  projection::launch_collapse(params, partials, Mixes::kElsewhere, with.on);
+  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
 }
 
 }  // namespace slotmap::mhc::portable

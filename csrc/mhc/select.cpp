@@ -23,12 +23,27 @@ constexpr Kernel kKernels[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { elementwise::launch(p, with.on); }},
 
-    {.name = "portable, forked",
-     .can_serve = [](const Params& p, const StreamGuard&) { return portable::can_fork(p); },
-     .max_tokens = 256,
+    {.name = "projection forked",
+     .can_serve =
+         [](const Params& p, const StreamGuard&) {
+           return portable::can_fork(p) && p.collapse != Collapse::kOwn;
+         },
+     .max_tokens = 128,
      .side = Side::kProjects,
      .scratch_floats = projection::scratch_floats,
-     .launch = portable::launch_forked},
+     .launch = portable::launch_with_projection_forked},
+
+    // For fewer tokens the fork and the join cost more than Sinkhorn does.
+    {.name = "finish forked",
+     .can_serve =
+         [](const Params& p, const StreamGuard&) {
+           return portable::can_fork(p) && p.collapse == Collapse::kOwn;
+         },
+     .min_tokens = 17,
+     .max_tokens = 256,
+     .side = Side::kFinishes,
+     .scratch_floats = projection::scratch_floats,
+     .launch = portable::launch_with_finish_forked},
 
     // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
     // No batch of a decode step may, whatever its op.

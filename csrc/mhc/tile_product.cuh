@@ -93,9 +93,8 @@ class TileProduct {
     if constexpr (std::is_same_v<T, bf16>) {
       multiply(sums, step, activations);
     } else {
-      constexpr int kParts = std::is_same_v<T, fp16> ? 2 : 3;  // of 8 bits, for 11 or 24
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) multiply(sums, step, peel(values));
+      multiply(sums, step, peel(values));  // two halves, like the weights
+      multiply(sums, step, peel(values));
     }
   }
 

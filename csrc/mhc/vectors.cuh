@@ -101,6 +101,15 @@ SLOTMAP_DEVICE void store(T* to, const Packed<T, kSize>& packed) {
   *reinterpret_cast<Packed<T, kSize>*>(to) = packed;
 }
 
+template <class T, int kSize>
+SLOTMAP_DEVICE void store(T* global, const Packed<T, kSize>& packed, ptx::CachePolicy policy) {
+  constexpr int kStep = alignof(Packed<T, kSize>) / 4;
+#pragma unroll
+  for (int w = 0; w < packed.kWords; w += kStep) {
+    ptx::store<kStep>(reinterpret_cast<uint32_t*>(global) + w, packed.words + w, policy);
+  }
+}
+
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
 

@@ -55,16 +55,26 @@ SLOTMAP_DEVICE void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Which lines L2 gives up first. #data-movement-and-conversion-instructions-createpolicy
+// When L2 gives up a line. #data-movement-and-conversion-instructions-createpolicy
 struct CachePolicy {
   uint64_t bits;
 
-  SLOTMAP_DEVICE explicit CachePolicy(bool evict_first) {
-    if (evict_first) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
-    }
+  static SLOTMAP_DEVICE CachePolicy first_out_if(bool condition) {
+    CachePolicy policy = normal();
+    if (condition) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+
+  static SLOTMAP_DEVICE CachePolicy last_out_if(bool condition) {
+    CachePolicy policy = normal();
+    if (condition) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+
+  static SLOTMAP_DEVICE CachePolicy normal() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+    return policy;
   }
 };
 
@@ -81,6 +91,20 @@ SLOTMAP_DEVICE void load_once(uint32_t* words, const void* global, CachePolicy p
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(global), "l"(policy.bits)
+                 : "memory");
+  }
+}
+
+template <int kWords>
+SLOTMAP_DEVICE void store(void* global, const uint32_t* words, CachePolicy policy) {
+  if constexpr (kWords == 2) {
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(global), "r"(words[0]),
+                 "r"(words[1]), "l"(policy.bits)
+                 : "memory");
+  } else {
+    static_assert(kWords == 4);
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy.bits)
                  : "memory");
   }
 }

@@ -28,7 +28,7 @@ writers = [form for form, (op, _) in FORMS.items() if op.startswith("post")]
 @st.composite
 def calls(draw, device, forms=tuple(FORMS)):
     torch.manual_seed(draw(st.integers(0, 9)))
-    # The first shape is served by the decode kernels.
+    # The first shape is served by the tuned kernels.
     n, hidden = draw(st.sampled_from([(4, 1024), (4, 32), (2, 7), (3, 8)]))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]))
     tokens = draw(st.sampled_from([(5,), (2, 3), (1,), ()]))

@@ -90,13 +90,13 @@ def test_coefficients_on_two_clusters(force_kernel):
 @pytest.mark.parametrize(
     ("tokens", "hidden"), [(9, 64), (3, 2816), (2, 8192), (45, 2048), (45, 3072), (45, 6208)]
 )
-def test_each_decode_kernel(tokens, hidden):
+def test_each_collapse_kernel(tokens, hidden):
     check_post_pre("portable", make_case(tokens, hidden, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [1152, 5120, 8128])
-def test_each_slice_kernel(force_kernel, hidden, dtype):
+def test_each_span_kernel(force_kernel, hidden, dtype):
     force_kernel("portable")
     case = make_case(10, hidden, dtype=dtype, device="cpu", weight_dtype=dtype)
     check_post_pre("portable", case, "own")
@@ -104,10 +104,10 @@ def test_each_slice_kernel(force_kernel, hidden, dtype):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "dtype"),
-    [(620, 1024, torch.bfloat16), (700, 1024, torch.bfloat16), (125, 3072, torch.float32)],
-    ids=["four stages", "two passes", "one stage"],
+    [(780, 1024, torch.bfloat16), (400, 2816, torch.bfloat16), (100, 8192, torch.float32)],
+    ids=["the longest ring", "two passes", "the shortest ring"],
 )
-def test_the_slice_kernels_ring_wraps(force_kernel, tokens, hidden, dtype):
+def test_the_span_kernels_ring_wraps(force_kernel, tokens, hidden, dtype):
     force_kernel("portable")
     check_post_pre("portable", make_case(tokens, hidden, dtype=dtype, device="cpu"), "own")
 

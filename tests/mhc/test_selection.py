@@ -19,6 +19,8 @@ pytestmark = pytest.mark.gpu
         small(1, 136, 4, torch.bfloat16, "portable"),
         small(1, 128, 2, torch.bfloat16, "portable"),
         small(1, 128, 4, torch.float32, "portable"),
+        small(257, 128, 4, torch.float32, "hopper"),
+        small(257, 128, 4, torch.float16, "portable"),
         (8, 8192, 4, torch.bfloat16, "portable"),
         (300, 2816, 4, torch.bfloat16, "hopper"),
         (300, 7168, 4, torch.bfloat16, "hopper"),

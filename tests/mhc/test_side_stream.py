@@ -41,7 +41,9 @@ def copy_of(case):
 @every_mix
 @pytest.mark.parametrize("op", ["pre", "post_pre", "in place"])
 @pytest.mark.parametrize(("tokens", "hidden"), [small(9, 1088), (1, 4096), (64, 5120), (32, 7168)])
-def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden, op, form):
+def test_only_the_mixes_come_late_and_their_inputs_are_kept(
+    late, force_kernel, tokens, hidden, op, form
+):
     def run(case, **options):
         if op == "pre":
             return case.pre(form, **options)
@@ -49,17 +51,35 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
 
     case = make_case(tokens, hidden)
     expected = run(copy_of(case))
+    force_kernel(kernel := "finish forked" if form == "own" else "projection forked")
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_kernel() == "portable, forked"
+    assert _C.mhc_last_kernel() == kernel
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
-    sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 400]
+    sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
     spoilers = [case.fn.new_full([size], torch.nan) for size in sizes * 2]
     late.join()
     del spoilers
     assert_same_bits(at_once, expected.layer_input)
     assert_same_bits(got, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "tokens", "kernel"),
+    [
+        small("own", 16, "portable"),
+        small("own", 17, "finish forked"),
+        small("carried", 1, "projection forked"),
+        small("first", 128, "projection forked"),
+        small("carried", 129, "portable"),
+    ],
+)
+def test_a_call_forks_only_where_that_pays(late, form, tokens, kernel):
+    make_case(tokens, 128).post_pre(form, side_stream=late.stream)
+    late.join()
+    assert _C.mhc_last_kernel() == kernel
 
 
 @pytest.mark.gpu

@@ -76,7 +76,7 @@ int count_shares(int64_t tiles, int ctas_a_share, int resident_ctas) {
     return std::clamp<int64_t>(waves * resident_ctas / ctas_a_share, 1, tiles);
   };
   const auto time = [&](int waves) { return waves * (tiles / shares(waves) + kOverheadTiles); };
-  return shares(knob("WAVES", time(2) < time(1) ? 2 : 1));
+  return shares(time(2) < time(1) ? 2 : 1);
 }
 
 ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {

@@ -40,7 +40,8 @@ class Cursor {
   // threads have one `begin`; without a loop, all that is in `begin` is worked out ahead of time.
   SLOTMAP_DEVICE Cursor(const KernelParams& params, int begin, int column)
       : p_(params),
-        policy_(params.evicts_first),
+        load_policy_(ptx::CachePolicy::first_out_if(params.evicts_first)),
+        store_policy_(ptx::CachePolicy::last_out_if(params.residual_stays_in_l2)),
         token_(params.first_token + blockIdx.y),
         begin_(begin),
         in_row_(token_ * params.hidden + begin_),
@@ -70,7 +71,7 @@ class Cursor {
 
   SLOTMAP_DEVICE Inputs read_inputs() const {
     const auto read_once = [&](const T* from) {
-      if constexpr (kWhole) return load_once<kWidth>(from, policy_);
+      if constexpr (kWhole) return load_once<kWidth>(from, load_policy_);
       return read(from);
     };
     Inputs inputs{};
@@ -125,7 +126,12 @@ class Cursor {
       for (int j = 0; j < kStreams; ++j) {
         if (j >= n()) break;
         streams[j] = before.post(j, x, mixes.post);
-        write(in_stream(p_.new_residual, j), streams[j]);
+        T* const to = in_stream(p_.new_residual, j);
+        if constexpr (kStages & kCollapse) {
+          store(to, streams[j], store_policy_);
+        } else {
+          write(to, streams[j]);
+        }
       }
     }
     if (!has(kCollapse)) return {};
@@ -175,7 +181,7 @@ class Cursor {
   }
 
   const KernelParams& p_;
-  const ptx::CachePolicy policy_;
+  const ptx::CachePolicy load_policy_, store_policy_;
   const int64_t token_;
   const int begin_;
   const int64_t in_row_, in_streams_;

@@ -45,7 +45,6 @@ __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_norm_kernel(
   const auto cursor = leaf_cursor<T, kStages>(p);
   if (p.prefetches) cursor.prefetch();
   row.begin();
-  STAMP(p, 14);
   ptx::take_turn();
 
   const auto inputs = cursor.read_inputs();
@@ -66,7 +65,6 @@ __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_norm_kernel(
   const auto gain = cursor.widen_gain(raw_gain);
   const float inverse = inverse_rms(row.total(), p.hidden, p.config.norm_eps);
   cursor.write(cursor.layer_input(), normalized(collapsed, inverse, gain));
-  STAMP(p, 15);
   row.end();
 }
 

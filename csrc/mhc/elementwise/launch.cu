@@ -60,7 +60,7 @@ Plan plan_free_leaves(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
 // better beside the projection's. A part keeps at least a warp's worth of columns.
 Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
   const bool has_norm = p.stages & kNorm;
-  const int enough_ctas = knob("ENOUGH", 3 * gpu.num_sms / 2);
+  const int enough_ctas = 3 * gpu.num_sms / 2;
   int parts = 1;
   while (parts < most_parts && p.num_tokens * parts < enough_ctas &&
          p.hidden / parts >= 2 * kWarpSize * kLoopColumns) {
@@ -91,16 +91,16 @@ Plan choose_plan(const KernelParams& p, const StreamGuard& on) {
   const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
   const bool is_small =
       p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinLeafCtas * kMaxThreads;
-  if (fits_leaves && knob("LEAF", is_small) && most_parts == pairs) {
+  if (fits_leaves && is_small && most_parts == pairs) {
     return {leaf[p.stages], pairs, part_columns, threads};
   }
   return plan_loop(loop[p.stages], p, gpu, most_parts);
 }
 
-// A small batch can arrive while the kernel ahead still runs, and a large one gains 1 to 2%. A
-// batch in between, whose results stay in L2, loses 10% or more.
+// A few tokens can arrive while the kernel ahead still runs, and a large batch gains 1 to 2%. One
+// in between, whose results stay in L2, loses up to 10%.
 bool gains_from_prefetch(const KernelParams& p) {
-  return p.num_tokens * p.hidden * size_of(p.dtype) <= 512 * 1024 || !p.evicts_first;
+  return p.num_tokens * p.hidden * size_of(p.dtype) <= 64 * 1024 || !p.evicts_first;
 }
 
 }  // namespace
@@ -121,8 +121,8 @@ void launch(const Params& params, const StreamGuard& on) {
   const Plan plan = choose_plan(p, on);
   p.part_columns = plan.part_columns;
   p.holds_in_shared = plan.held_bytes > 0;
-  p.evicts_first = knob("EEV", evicts_inputs_first(params, on.gpu()));
-  p.prefetches = knob("EPRE", gains_from_prefetch(p));
+  p.evicts_first = evicts_inputs_first(params, on.gpu());
+  p.prefetches = gains_from_prefetch(p);
 
   constexpr int64_t kMaxGridRows = 65535;
   for (p.first_token = 0; p.first_token < p.num_tokens; p.first_token += kMaxGridRows) {

@@ -40,10 +40,14 @@ struct KernelParams : Params {
 
 constexpr int kLineBytes = 128;
 
-// A tile of fp32 has half the tokens, and so the same bytes. The warps of its other rows idle.
+// A tile of fp32 has half the tokens, and so the same bytes.
 SLOTMAP_HOST_DEVICE constexpr int tokens_per_tile(int element_bytes) {
   return kTileTokens * sizeof(bf16) / element_bytes;
 }
+
+// The tile's row for the index-th of eight groups of lanes. With neighbours four rows apart, an
+// mma's loads cover all banks, and each warp has one of the first four rows.
+SLOTMAP_DEVICE int row_of(int index) { return index % 2 * 4 + index / 2; }
 
 // One chunk of a tile's tokens: 8 lines, as the copy engine's 128-byte swizzle lays them out.
 template <class T>
@@ -69,8 +73,9 @@ class alignas(1024) Chunk {
     return whole;
   }
 
-  SLOTMAP_DEVICE void write(int offset, Packed<T, kLeafColumns> leaf) {
-    store(elements_ + offset, leaf);
+  template <int kSize>
+  SLOTMAP_DEVICE void write(int offset, Packed<T, kSize> values) {
+    store(elements_ + offset, values);
   }
 
  private:

@@ -61,7 +61,7 @@ SLOTMAP_DEVICE void fetch(const Cta& cta) {
   __syncwarp();
   ptx::cluster_arrive();
   prefetch_first_tile(cta);
-  const ptx::CachePolicy policy(cta.params.evicts_first);
+  const auto policy = ptx::CachePolicy::first_out_if(cta.params.evicts_first);
 
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
     // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.

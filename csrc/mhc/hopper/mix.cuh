@@ -1,5 +1,6 @@
 // The mix warps: the post step and the collapse, which are most of the kernel's instructions.
-// A half-warp owns one token of each tile, and a lane one leaf of each of its chunks.
+// A half-warp owns one row of each tile, and a lane one leaf of each of its chunks. A tile of fp32
+// has only a token for each warp, whose two halves then share the post step.
 #pragma once
 
 #include "mhc/epilogue.cuh"
@@ -16,9 +17,8 @@ class Mixer {
       : cta_(cta),
         p_(cta.params),
         shared_(cta.shared),
-        row_((threadIdx.x - kProjectWarps * kWarpSize) / kLeaves),
-        leaf_(threadIdx.x % kLeaves),
-        offset_(Chunk<T>::offset(row_, leaf_ * kLeafColumns)) {}
+        row_(row_of(threadIdx.x / kLeaves % kTileTokens)),
+        leaf_(threadIdx.x % kLeaves) {}
 
   SLOTMAP_DEVICE void run() {
     ptx::cluster_wait();
@@ -37,50 +37,62 @@ class Mixer {
   static constexpr int kChunks = Cta::kChunks;
   using Stage = typename Cta::Stage;
   using Leaf = Packed<T, kLeafColumns>;
-  using Leaves = std::array<Leaf, kStreams>;
+  static constexpr int kPostColumns = kLeafColumns * Cta::kTokens / kTileTokens;
 
-  SLOTMAP_DEVICE int token(int tile) const { return cta_.first_token(tile) + row_; }
-  SLOTMAP_DEVICE bool is_live(int tile) const { return cta_.has_token(tile, row_); }
-
-  // This lane's leaf in a chunk.
-  SLOTMAP_DEVICE Leaf read(const Chunk<T>& chunk) const {
-    return chunk.template read<kLeafColumns>(offset_);
+  SLOTMAP_DEVICE int token_row() const {
+    return Cta::kTokens == kTileTokens ? row_ : row_ % Cta::kTokens;
   }
-  SLOTMAP_DEVICE void write(Chunk<T>& chunk, Leaf leaf) const { chunk.write(offset_, leaf); }
+  SLOTMAP_DEVICE int token(int tile) const { return cta_.first_token(tile) + token_row(); }
 
-  SLOTMAP_DEVICE Leaves read_streams(Stage stage, int chunk) const {
-    Leaves leaves;
+  // This lane's kWidth columns of a chunk.
+  template <int kWidth>
+  static SLOTMAP_DEVICE int column() {
+    return threadIdx.x * kWidth % kChunkColumns;
+  }
+  template <int kWidth>
+  SLOTMAP_DEVICE Packed<T, kWidth> read(const Chunk<T>& chunk) const {
+    return chunk.template read<kWidth>(chunk.offset(token_row(), column<kWidth>()));
+  }
+  template <int kWidth>
+  SLOTMAP_DEVICE void write(Chunk<T>& chunk, Packed<T, kWidth> values) const {
+    chunk.write(chunk.offset(token_row(), column<kWidth>()), values);
+  }
+
+  template <int kWidth = kLeafColumns>
+  SLOTMAP_DEVICE auto read_streams(Stage stage, int chunk) const {
+    std::array<Packed<T, kWidth>, kStreams> streams;
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) leaves[i] = read(shared_.streams[stage.index][i][chunk]);
-    return leaves;
+    for (int i = 0; i < kStreams; ++i) {
+      streams[i] = read<kWidth>(shared_.streams[stage.index][i][chunk]);
+    }
+    return streams;
   }
 
   SLOTMAP_DEVICE void post(int tile) {
     const Stage stage(tile);
     T* const out =
-        cta_.address(p_.new_residual, int64_t{token(tile)} * kStreams, leaf_ * kLeafColumns);
-    const bool live = is_live(tile);
+        cta_.address(p_.new_residual, int64_t{token(tile)} * kStreams, column<kPostColumns>());
+    const bool live = token(tile) < cta_.num_tokens();
     shared_.fetched[stage.index].wait(stage.phase);
-    if (!Cta::has_row(row_)) return shared_.posted[stage.index].arrive();
 
     const Mixes& given = shared_.mixes[stage.index];
-    const auto mixes =
-        read_post_mixes<kStreams>(given.post[row_], given.comb[row_][0], p_.comb_mix, 0);
+    const auto mixes = read_post_mixes<kStreams>(given.post[token_row()],
+                                                 given.comb[token_row()][0], p_.comb_mix, 0);
 
     // Reads run a chunk ahead, since the compiler moves no load above a store.
-    Leaves next = read_streams(stage, 0);
-    Leaf next_x = read(shared_.spare[stage.index][0]);
+    auto next = read_streams<kPostColumns>(stage, 0);
+    auto next_x = read<kPostColumns>(shared_.spare[stage.index][0]);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const Columns before(next);
       const auto x = widen(next_x);
       if (chunk + 1 < kChunks) {
-        next = read_streams(stage, chunk + 1);
-        next_x = read(shared_.spare[stage.index][chunk + 1]);
+        next = read_streams<kPostColumns>(stage, chunk + 1);
+        next_x = read<kPostColumns>(shared_.spare[stage.index][chunk + 1]);
       }
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) {
-        const Leaf after = before.post(j, x, mixes);
+        const auto after = before.post(j, x, mixes);
         write(shared_.streams[stage.index][j][chunk], after);
         if (live && cta_.has_chunk(chunk)) {
           store(out + j * cta_.hidden() + chunk * kChunkColumns, after);
@@ -88,19 +100,19 @@ class Mixer {
       }
     }
     shared_.posted[stage.index].arrive();
+    if (kPostColumns < kLeafColumns) __syncwarp();  // the collapse reads what other lanes wrote
   }
 
   // Leaves the collapse in the stage's spare chunks, and returns the slice's sum of squares.
   template <class Collapsed>
   SLOTMAP_DEVICE float hold(Stage stage, Collapsed collapsed) {
-    if (!Cta::has_row(row_)) return 0.f;
     Leaf leaves[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) leaves[chunk] = collapsed(chunk);
     SliceSquares squares;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      write(shared_.spare[stage.index][chunk], leaves[chunk]);
+      if (Cta::has_row(row_)) write(shared_.spare[stage.index][chunk], leaves[chunk]);
       squares.add(leaves[chunk]);
     }
     return squares.total();
@@ -112,11 +124,13 @@ class Mixer {
     if (!p_.x) shared_.fetched[stage.index].wait(stage.phase);
     float squares = 0.f;
     if (p_.collapse == Collapse::kFirst) {
-      squares =
-          hold(stage, [&](int chunk) { return read(shared_.streams[stage.index][0][chunk]); });
+      squares = hold(stage, [&](int chunk) {
+        return read<kLeafColumns>(shared_.streams[stage.index][0][chunk]);
+      });
     } else if (p_.collapse != Collapse::kNone) {
       if (p_.collapse == Collapse::kOwn) shared_.gated[stage.index].wait_for_cluster(stage.phase);
-      const Floats<kStreams> mix = widen(load<kStreams>(shared_.mixes[stage.index].pre[row_]));
+      const Floats<kStreams> mix =
+          widen(load<kStreams>(shared_.mixes[stage.index].pre[token_row()]));
       squares = hold(stage, [&](int chunk) {
         return narrow<T>(Columns(read_streams(stage, chunk)).collapse(mix));
       });
@@ -127,7 +141,7 @@ class Mixer {
       ptx::send(squares, leaf_, &shared_.norms[slot][row_][cta_.rank()], shared_.collapsed[slot]);
     }
 
-    if (has_optional_outputs(p_) && is_live(tile)) {
+    if (has_optional_outputs(p_) && cta_.has_token(tile, row_)) {
 #pragma unroll 1
       for (int chunk = 0; chunk < kChunks && cta_.has_chunk(chunk); ++chunk) {
         write_optional_outputs(p_, Columns(read_streams(stage, chunk)), [&](void* to, Leaf leaf) {
@@ -141,7 +155,7 @@ class Mixer {
   const Cta& cta_;
   const KernelParams& p_;
   typename Cta::Shared& shared_;
-  const int row_, leaf_, offset_;
+  const int row_, leaf_;
 };
 
 }  // namespace slotmap::mhc::hopper

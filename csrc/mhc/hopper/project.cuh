@@ -6,9 +6,6 @@
 
 namespace slotmap::mhc::hopper {
 
-// The tile's row for an mma's token. With neighbours four rows apart, loads cover all banks.
-SLOTMAP_DEVICE int row_of(int mma_token) { return mma_token % 2 * 4 + mma_token / 2; }
-
 // Starts the slice's weights towards L2, which is safe whoever still writes them.
 template <class Cta>
 SLOTMAP_DEVICE void prefetch_weights(const Cta& cta) {

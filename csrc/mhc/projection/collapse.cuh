@@ -1,7 +1,7 @@
 // The second kernel of a sliced pass that has a collapse.
 // Grid: (a finishing CTA and a CTA for each of its tokens, groups of tokens).
 //
-// A finishing CTA makes its group's the mixes, unless a side stream does. Sinkhorn takes longer
+// A finishing CTA makes its group's mixes, unless a side stream does. Sinkhorn takes longer
 // than all else here, so the other CTAs do not wait for it: each takes a token, and works out its
 // pre_mix for itself. A half-warp owns a slice, and a lane one leaf of each of its chunks.
 #pragma once
@@ -26,7 +26,6 @@ class TokenCollapse {
         first_column_(slice() * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
 
   SLOTMAP_DEVICE void run() const {
-    STAMP(p_, 7);
     if (p_.norm_weight.data) {
       const int column = slice() * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
       if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
@@ -40,7 +39,6 @@ class TokenCollapse {
                                                min(threadIdx.x % 8, +kTunedStreams));
     ptx::wait_for_predecessor();
     if (p_.releases) ptx::start_successor();
-    STAMP(p_, 8);
 
     const auto pieces = reader.read();
     Streams streams[kChunks];
@@ -50,7 +48,6 @@ class TokenCollapse {
     const Mix own = from_first_lanes<kTunedStreams>(
         coefficients.pre_mix([&](int stat) { return __shfl_sync(kFullMask, total, stat); }));
     if (!p_.pre_mix) mix = own;
-    STAMP(p_, 9);
 
     Leaves collapsed;
 #pragma unroll
@@ -63,7 +60,6 @@ class TokenCollapse {
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) write(p_.layer_input, chunk, collapsed[chunk]);
-    STAMP(p_, 10);
     // Read again, since the registers cannot keep the streams this long.
 #pragma unroll 1
     for (int chunk = 0; has_optional_outputs(p_) && chunk < kChunks; ++chunk) {

@@ -53,7 +53,6 @@ SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
   ptx::wait_for_predecessor();
   if (p.releases) ptx::start_successor();
   if (token >= p.partials.num_tokens) return;
-  STAMP(p, 11);
 
   Floats<kRounds> totals{};
 #pragma unroll
@@ -66,7 +65,6 @@ SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
     }
     if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
   }
-  STAMP(p, 12);
   const auto logits = coefficients.logits([&](int stat) {
     float value = __shfl_sync(kFullMask, totals[0], stat);
 #pragma unroll
@@ -77,10 +75,9 @@ SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
     return value;
   });
   coefficients.finish(logits, token, lane < kLanes);
-  STAMP(p, 13);
 }
 
-constexpr int kFinishWarps = 16;
+constexpr int kFinishWarps = 8;
 
 template <int kLanes>
 __global__ __launch_bounds__(kFinishWarps* kWarpSize,

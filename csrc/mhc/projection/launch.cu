@@ -71,9 +71,8 @@ int stride(const Params& params) {
 
 // One wave, since each further CTA would load its weights again: the fewest shares that need no
 // more rounds than all that fit.
-int count_shares(int tiles, int ctas_a_share, const Gpu& gpu) {
-  return ceil_div(tiles,
-                  ceil_div(tiles, std::max<int>(knob("SMS", gpu.num_sms) / ctas_a_share, 1)));
+int count_shares(int tiles, int ctas_a_share, int most_sms) {
+  return ceil_div(tiles, ceil_div(tiles, std::max(most_sms / ctas_a_share, 1)));
 }
 
 // Shared memory that keeps a kernel to so many CTAs an SM. One that starts early would pile up on
@@ -95,14 +94,14 @@ void reserve_shared_memory(const Gpu& gpu) {
   });
 }
 
-void launch_spans(PassParams p, const StreamGuard& on) {
+void launch_spans(PassParams p, int most_sms, const StreamGuard& on) {
   const Gpu& gpu = on.gpu();
   reserve_shared_memory(gpu);
   const int steps = chunks_per_slice(p.hidden), spans = p.partials.num_pieces;
   const SpanVariant& variant = variant_for(p);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   const int blocks = ceil_div(p.num_mixes, kBlockMixes);
-  const int shares = count_shares(tiles, spans, gpu), rounds = ceil_div(tiles, shares);
+  const int shares = count_shares(tiles, spans, most_sms), rounds = ceil_div(tiles, shares);
   p.depth = rounds == 1 ? kShallowRing : variant.deepest_ring(gpu);
   slotmap::launch(variant.kernel,
                   {.grid = dim3(spans, shares),
@@ -111,11 +110,11 @@ void launch_spans(PassParams p, const StreamGuard& on) {
                   on, p);
 }
 
-void launch_segments(const PassParams& p, const StreamGuard& on) {
+void launch_segments(const PassParams& p, int most_sms, const StreamGuard& on) {
   const int segments = p.partials.num_pieces, groups = ceil_div(p.num_mixes, kTileMixes);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   slotmap::launch(kSegmentKernels[static_cast<int>(p.dtype)][p.projection_size % kLaneColumns == 0],
-                  {.grid = dim3(segments, count_shares(tiles, segments * groups, on.gpu()), groups),
+                  {.grid = dim3(segments, count_shares(tiles, segments * groups, most_sms), groups),
                    .block = kSegmentThreads},
                   on, p);
 }
@@ -137,8 +136,7 @@ bool can_fuse(const Params& params) { return is_sliced(params); }
 int64_t tokens_per_pass(const Params& params) {
   const int64_t input_bytes = params.num_tokens * params.projection_size * size_of(params.dtype);
   const int64_t budget = input_bytes / 100 + 999'000;
-  const int64_t most =
-      knob("PASS", budget / (count_pieces(params) * stride(params) * int64_t{sizeof(float)}));
+  const int64_t most = budget / (count_pieces(params) * stride(params) * int64_t{sizeof(float)});
   return ceil_div(params.num_tokens, ceil_div(params.num_tokens, std::min(most, kMaxPassTokens)));
 }
 
@@ -146,16 +144,17 @@ int64_t scratch_floats(const Params& params) {
   return tokens_per_pass(params) * count_pieces(params) * stride(params);
 }
 
-Partials launch_partials(const Params& params, float* scratch, const StreamGuard& on) {
+Partials launch_partials(const Params& params, float* scratch, int most_sms,
+                         const StreamGuard& on) {
   const PassParams p{
       params, {scratch, static_cast<int>(params.num_tokens), count_pieces(params), stride(params)}};
-  is_sliced(params) ? launch_spans(p, on) : launch_segments(p, on);
+  is_sliced(params) ? launch_spans(p, most_sms, on) : launch_segments(p, most_sms, on);
   return p.partials;
 }
 
 void launch_finish(const Params& params, const Partials& partials, bool is_last,
                    const StreamGuard& on) {
-  const int warps = std::min<int>(partials.num_tokens, knob("FWARPS", 8));
+  const int warps = std::min(partials.num_tokens, kFinishWarps);
   slotmap::launch(
       is_narrow(params) ? finish_kernel<kTunedStreams> : finish_kernel<kMaxStreams>,
       {.grid = dim3(ceil_div(partials.num_tokens, warps)), .block = dim3(warps * kWarpSize)}, on,
@@ -169,12 +168,12 @@ void launch_collapse(const Params& params, const Partials& partials, Mixes mixes
   const int group = std::min(threads / kWarpSize, partials.num_tokens);
   const dim3 grid(finishes + group, ceil_div(partials.num_tokens, group));
   const int ctas_per_sm = ceil_div<int>(grid.x * grid.y, on.gpu().num_sms);
-  slotmap::launch(
-      variant_for(params).collapse,
-      {.grid = grid,
-       .block = dim3(threads),
-       .shared_bytes = ctas_per_sm <= knob("BAL", 2) ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
-      on, CollapseParams{{params, partials, mixes != Mixes::kLast}, finishes});
+  slotmap::launch(variant_for(params).collapse,
+                  {.grid = grid,
+                   .block = dim3(threads),
+                   .shared_bytes = ctas_per_sm <= 2 ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
+                  on,
+                  CollapseParams{{params.after_post(), partials, mixes != Mixes::kLast}, finishes});
 }
 
 }  // namespace slotmap::mhc::projection

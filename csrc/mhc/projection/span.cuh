@@ -94,7 +94,6 @@ class Poster : SpanCta<T, kSteps> {
       ptx::end_copy_group();
       requested += Cta::stride(), free_stage = this->after(free_stage);
     };
-    STAMP(p, 0);
     ptx::take_turn();
 #pragma unroll 1
     for (int ahead = 1; ahead < p.depth; ++ahead) request();
@@ -102,7 +101,6 @@ class Poster : SpanCta<T, kSteps> {
     for (int tile = Cta::first_token(); tile < p.partials.num_tokens; tile += Cta::stride()) {
       p.depth == kShallowRing ? ptx::wait_for_copy_groups<kShallowRing - 2>()
                               : ptx::wait_for_copy_groups<Cta::kDeepRing - 2>();
-      STAMP(p, 2);
       if (kPosts) post(this->after(free_stage), tile + row_);
       Cta::meet();
       request();
@@ -155,6 +153,9 @@ class Poster : SpanCta<T, kSteps> {
     const float* const given = in(stage, mixes_);
     __syncwarp();  // other lanes have copied the mixes
     const auto mixes = read_post_mixes<kTunedStreams>(given, given + kTunedStreams, p.comb_mix, 0);
+    // In place alone: our copies take no hint, so L2 would go on keeping a residual that is spent.
+    const auto policy =
+        ptx::CachePolicy::last_out_if(p.residual_stays_in_l2 && p.new_residual == p.residual);
     for_each_vector(token, [&](int at, bool exists) {
       std::array<Packed<T, kWidth>, kTunedStreams> streams;
 #pragma unroll
@@ -162,9 +163,9 @@ class Poster : SpanCta<T, kSteps> {
       streams = posted(streams, load<kWidth>(held + kTunedStreams * kRows + at), mixes);
 #pragma unroll
       for (int j = 0; j < kTunedStreams; ++j) {
-        T* const out = ptx::opaque(first_vector(p.new_residual, token * kTunedStreams + j) + at);
+        T* const out = first_vector(p.new_residual, token * kTunedStreams + j) + at;
         store(held + j * kRows + at, streams[j]);
-        if (exists) store(out, streams[j]);
+        if (exists) store(out, streams[j], policy);
       }
     });
   }
@@ -192,9 +193,7 @@ class Multiplier : SpanCta<T, kSteps> {
 
   SLOTMAP_DEVICE void run() {
     load_weights();
-    STAMP(p, 4);
     block_ == 0 ? multiply</*kWithSquares=*/true>() : multiply<false>();
-    STAMP(p, 6);
   }
 
  private:

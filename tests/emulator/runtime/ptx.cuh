@@ -30,7 +30,8 @@ inline void see_past_predecessor() {}
 inline void prefetch_line(const void* global) { *static_cast<const volatile char*>(global); }
 
 struct CachePolicy {
-  explicit CachePolicy(bool) {}
+  static CachePolicy first_out_if(bool) { return {}; }
+  static CachePolicy last_out_if(bool) { return {}; }
 };
 
 inline void copy_aligned(void* to, const void* from, size_t bytes, size_t alignment) {
@@ -42,6 +43,11 @@ inline void copy_aligned(void* to, const void* from, size_t bytes, size_t alignm
 template <int kWords>
 void load_once(uint32_t* words, const void* global, CachePolicy) {
   copy_aligned(words, global, 4 * kWords, 4 * kWords);
+}
+
+template <int kWords>
+void store(void* global, const uint32_t* words, CachePolicy) {
+  copy_aligned(global, words, 4 * kWords, 4 * kWords);
 }
 
 // A copy lands as late as it may.
