@@ -11,7 +11,7 @@ import functools
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,18 +29,21 @@ SAMPLE_TOKENS = (8, 128, 4096)  # for the slow or slowly compiled contenders
 
 Cell = tuple[str, int, int]  # op, hidden size, tokens
 Row = dict[str, Any]
+Sections = dict[str, tuple[list[Cell], tuple[str, ...]]]  # the cells, and the contenders
 
-CELLS: dict[str, tuple[Iterable[Cell], tuple[str, ...]]] = {
-    "grid": (
-        [(op, h, t) for h in HIDDEN for t in TOKENS for op in (*BOUNDARY_OPS, "post")],
-        ("static", "default", "portable", "vllm"),
-    ),
-    "post_collapse": ([("post_collapse", 5120, t) for t in TOKENS if t <= 48], ("default",)),
-    "others": (
-        list(itertools.product(("pre", "post_pre"), [5120], SAMPLE_TOKENS)),
-        ("static", "vllm", "liger", "compiled_torch", "eager_torch"),
-    ),
-}
+
+def cell_sections(tokens: Sequence[int]) -> Sections:
+    return {
+        "grid": (
+            [(op, h, t) for h in HIDDEN for t in tokens for op in (*BOUNDARY_OPS, "post")],
+            ("static", "default", "portable", "vllm"),
+        ),
+        "post_collapse": ([("post_collapse", 5120, t) for t in tokens if t <= 48], ("default",)),
+        "others": (
+            list(itertools.product(("pre", "post_pre"), [5120], SAMPLE_TOKENS)),
+            ("static", "vllm", "liger", "compiled_torch", "eager_torch"),
+        ),
+    }
 
 
 @functools.lru_cache(maxsize=1)
@@ -95,10 +98,10 @@ def _compile(name: str, cells: list[Cell]) -> None:
             contender.run(op, Activations.random(tokens, hidden), Weights(hidden))
 
 
-def compile_peers(sections: list[str], names: Iterable[str]) -> None:
+def compile_peers(sections: Sections, names: Iterable[str]) -> None:
     """Fills the peers' caches on disk from all cores. On one, that takes over half an hour."""
     jobs: dict[tuple[str, str, int], list[Cell]] = {}
-    for cells, wanted in (CELLS[section] for section in sections if section in CELLS):
+    for cells, wanted in sections.values():
         for name in sorted({"vllm", "liger", "compiled_torch"}.intersection(wanted, names)):
             for cell in cells:
                 jobs.setdefault((name, *cell[:2]), []).append(cell)
@@ -109,20 +112,24 @@ def compile_peers(sections: list[str], names: Iterable[str]) -> None:
 
 
 def main() -> None:
-    every_section = [*CELLS, "eager", "scratch"]
+    every_section = [*cell_sections(TOKENS), "eager", "scratch"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     parser.add_argument("--sections", nargs="+", choices=every_section, default=every_section)
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument(
         "--compile", choices=["first", "only", "lazily"], default="first", help="the peers' kernels"
     )
     args = parser.parse_args()
+    if min(args.tokens) < 1:
+        parser.error(f"--tokens must be positive, got {min(args.tokens)}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
 
     everyone = contenders()
+    sections = {k: v for k, v in cell_sections(args.tokens).items() if k in args.sections}
     if args.compile != "lazily":
-        compile_peers(args.sections, everyone)
+        compile_peers(sections, everyone)
     if args.compile == "only":
         return
 
@@ -139,7 +146,7 @@ def main() -> None:
             shapes = itertools.product((1280, 8192), (8, 1000, 16384))
             rows = (measure_scratch(everyone["portable"], *shape) for shape in shapes)
         else:
-            rows = time_cells(CELLS[section][0], field(*CELLS[section][1]))
+            rows = time_cells(sections[section][0], field(*sections[section][1]))
         results[section] = list(rows)
         if args.out:
             args.out.write_text(mhc_report.to_json(results))
