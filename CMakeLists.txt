@@ -32,6 +32,8 @@ target_compile_options(kernels PRIVATE --fmad=false --expt-relaxed-constexpr -Xp
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${host_sources})
 target_link_libraries(_C PRIVATE kernels)
+# As one unit, since pybind11's templates take ten seconds in each.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_C SYSTEM PRIVATE
   ${SLOTMAP_DLPACK_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 list(JOIN codes [[","]] listed)
@@ -45,6 +47,8 @@ target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 add_custom_target(fingerprints BYPRODUCTS fingerprints.cpp VERBATIM
   COMMAND Python::Interpreter -I ${PROJECT_SOURCE_DIR}/slotmap/_fingerprints.py fingerprints.cpp)
 target_sources(_C PRIVATE ${PROJECT_BINARY_DIR}/fingerprints.cpp)
+set_source_files_properties(${PROJECT_BINARY_DIR}/fingerprints.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(SLOTMAP_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
