@@ -27,7 +27,9 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/*.cu)
 add_library(kernels OBJECT ${kernel_sources})
 target_include_directories(kernels PUBLIC csrc)
 # --fmad=false: kernels that must agree bit for bit cannot leave contraction to the compiler.
-target_compile_options(kernels PRIVATE --fmad=false --expt-relaxed-constexpr -Xptxas=-warn-spills)
+# --threads: or the last file to start would leave a core idle for a minute.
+target_compile_options(kernels PRIVATE
+  --fmad=false --expt-relaxed-constexpr -Xptxas=-warn-spills --threads=2)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_C NO_EXTRAS ${host_sources})

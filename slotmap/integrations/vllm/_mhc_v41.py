@@ -72,7 +72,10 @@ def pre_delayed(
     config = make_config(
         rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
     )
-    weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual, stream)
+    weights, side = (
+        (fn, hc_scale, hc_base),
+        _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
+    )
     mixes: Sequence[Tensor]
     if layer_input is None:
         layer_input, *mixes = mhc.pre(
@@ -119,7 +122,7 @@ def post_pre_delayed(
         pre_mix=_carried(pre_mix),
         norm_weight=norm_weight,
         stream_mean=capture_aux,
-        side_stream=_side_stream.choose(residual, stream),
+        side_stream=_side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
         config=config,
     )
     post_mix, aux = new.post_mix.unsqueeze(-1), _aux(new.stream_mean, x)
@@ -146,7 +149,7 @@ def coefficients(
     if x is not None:
         residual = post(x, residual, post_mix, comb_mix)
     return _coefficients_on(
-        _side_stream.choose(residual, stream),
+        _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
         residual,
         (fn, hc_scale, hc_base),
         make_config(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat),

@@ -16,6 +16,7 @@ from tests.support.decoder import assert_near
 from tests.support.late_streams import late_streams
 
 BOUNDARIES = 4  # of two layers
+TOKENS = 17
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def glm_stack(device):
     return [layers.glm_layer(HIDDEN, device, ODD_CONFIG, index) for index in range(2)]
 
 
-def count_v4_forks(graphs, device, tokens=5):
+def count_v4_forks(graphs, device, tokens=TOKENS):
     stack, x = v4_stack(device), activations(device, tokens)
     got = graphs.capture(lambda: layers.run_v4(stack, x))
     assert_near(got, layers.run_reference(stack, x)[0], TOLERANCE)
@@ -47,7 +48,9 @@ def count_v4_forks(graphs, device, tokens=5):
 
 
 @pytest.mark.parametrize("reuse_residual", [False, True])
-@pytest.mark.parametrize("shape", [(5,), (5, 4)], ids=["embedding", "later stage or draft"])
+@pytest.mark.parametrize(
+    "shape", [(TOKENS,), (TOKENS, 4)], ids=["embedding", "later stage or draft"]
+)
 def test_v4_forks_at_each_boundary_and_keeps_its_bits(shape, reuse_residual, graphs, device):
     stack, x = v4_stack(device), activations(device, *shape)
     got = graphs.capture(lambda: layers.run_v4(stack, x, reuse_residual))
@@ -56,7 +59,7 @@ def test_v4_forks_at_each_boundary_and_keeps_its_bits(shape, reuse_residual, gra
 
 
 def test_glm_forks_at_each_boundary_and_keeps_its_bits(graphs, device):
-    stack, x = glm_stack(device), activations(device, 5)
+    stack, x = glm_stack(device), activations(device, TOKENS)
     got = graphs.capture(lambda: layers.run_glm(stack, x))
     assert len(graphs.forks) == BOUNDARIES
     assert torch.equal(got, layers.run_glm(stack, x))
@@ -78,14 +81,14 @@ def test_nothing_forks_where_it_is_not_safe(state, step, graphs, device):
 
 
 def test_nothing_forks_where_it_is_not_faster(graphs, device):
-    assert count_v4_forks(graphs, device, _side_stream.MAX_TOKENS) == BOUNDARIES
-    assert count_v4_forks(graphs, device, _side_stream.MAX_TOKENS + 1) == 0
-    assert not _side_stream.is_faster(5)  # outside a capture
+    forks = [count_v4_forks(graphs, device, tokens) for tokens in (16, 17, 256, 257)]
+    assert forks == [0, BOUNDARIES, BOUNDARIES, 0]
+    assert not _side_stream.is_faster(TOKENS, _side_stream.OWN_MIX)  # outside a capture
 
 
 def test_a_layer_has_joined_when_it_returns(graphs, device):
     """A pipeline stage of GLM drops the mixes, and any caller may read them."""
-    [layer, _], x = glm_stack(device), activations(device, 5)
+    [layer, _], x = glm_stack(device), activations(device, TOKENS)
 
     def run():
         return [mix.clone() for mix in layer.forward(x[:, 0], x)[2:]]
@@ -96,7 +99,7 @@ def test_a_layer_has_joined_when_it_returns(graphs, device):
 
 
 def test_a_layer_that_raises_has_joined_too(graphs, device):
-    stack, x = v4_stack(device), activations(device, 5)
+    stack, x = v4_stack(device), activations(device, TOKENS)
     stack[0].attn = None
 
     def run():
@@ -105,22 +108,24 @@ def test_a_layer_that_raises_has_joined_too(graphs, device):
 
     graphs.capture(run)
     assert len(graphs.forks) == 1
-    assert _side_stream.choose(x) is None
+    assert _side_stream.choose(x, _side_stream.OWN_MIX) is None
 
 
 def test_code_that_walks_the_layers_for_itself_gets_no_fork(graphs, device):
     """GLM's specialized decode does, and hands the mixes to its fused all-reduce."""
-    [layer, _], x = glm_stack(device), activations(device, 5, 4)
+    [layer, _], x = glm_stack(device), activations(device, TOKENS, 4)
     graphs.capture(lambda: layer.hc_pre(x, layer.hc_ffn_fn, layer.hc_ffn_scale, layer.hc_ffn_base))
     assert graphs.forks == []
 
 
 @pytest.mark.parametrize("device", [torch.device("cpu")])
 def test_one_threads_layer_lets_no_other_thread_fork(graphs, device):
-    stack, x, chosen = v4_stack(device), activations(device, 5), []
+    stack, x, chosen = v4_stack(device), activations(device, TOKENS), []
 
     def attention(positions, x, scaling):
-        thread = threading.Thread(target=lambda: chosen.append(_side_stream.choose(x)))
+        thread = threading.Thread(
+            target=lambda: chosen.append(_side_stream.choose(x, _side_stream.OWN_MIX))
+        )
         thread.start()
         thread.join()
         return x
@@ -138,10 +143,10 @@ def test_glms_mega_kernel_reads_finished_mixes(graphs, device, monkeypatch):
         return new.residual, new.post_mix[..., None], new.comb_mix, new.layer_input
 
     monkeypatch.setattr(torch.ops.vllm, "mhc_fused_post_pre_flashinfer_mega", mega, raising=False)
-    stack, x = glm_stack(device), activations(device, 5)
+    stack, x = glm_stack(device), activations(device, TOKENS)
     for layer in stack:
         vars(layer).update(
-            use_mega_mhc=True, mega_mhc_min_tokens=5, hc_attn_fn_split=x, hc_ffn_fn_split=x
+            use_mega_mhc=True, mega_mhc_min_tokens=TOKENS, hc_attn_fn_split=x, hc_ffn_fn_split=x
         )
     got = graphs.capture(lambda: layers.run_glm(stack, x))
     assert len(graphs.forks) == 1
@@ -158,8 +163,8 @@ def test_v41_takes_the_stream_that_vllm_offers(ranks, graphs, v41_stack, device)
 
 
 def test_vllm_may_join_a_stream_that_was_declined(graphs, v41_stack, device, monkeypatch):
-    monkeypatch.setattr(_side_stream, "MAX_TOKENS", 4)
-    stack, x = v41_stack(stream=torch.cuda.Stream()), activations(device, 5)
+    monkeypatch.setattr(_side_stream, "CARRIED_MIX", range(TOKENS))
+    stack, x = v41_stack(stream=torch.cuda.Stream()), activations(device, TOKENS)
     layers.check_v41(graphs.capture(lambda: layers.run_v41(stack, x)), stack, x)
     assert graphs.forks == []
 
@@ -183,6 +188,6 @@ def test_v41s_mega_kernel_reads_finished_mixes(graphs, device, monkeypatch):
     ops.can_use_mega_mhc = lambda x, residual, pre_mix, gain, wants_mean: not wants_mean
     ops.mhc_shifted_post_pre_deep_gemm = mega
     stack = [layers.v41_layer(HIDDEN, device, ODD_CONFIG) for _ in range(2)]
-    x = activations(device, 5)
+    x = activations(device, TOKENS)
     layers.check_v41(graphs.capture(lambda: layers.run_v41(stack, x)), stack, x)
     assert len(graphs.forks) == 2
