@@ -57,6 +57,8 @@ def randomize(name: str, weight: Tensor) -> None:
 
     Activations stay near unit size.
     """
+    if weight.is_meta:  # of a part that is not served, such as V4.1's vision tower
+        return
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     options: dict[str, Any] = {"generator": generator, "device": weight.device}
     noise = torch.randn(weight.shape, dtype=torch.float32, **options)

@@ -1,6 +1,6 @@
 """Serves random DeepSeek-V4 and V4.1 models on vLLM's real engine, with and without the plugin.
 
-    python -m benchmarks.integrations.vllm_deepseek [--out FILE] [--traces FOLDER]
+    python -m benchmarks.integrations.vllm_deepseek [--out FILE] [--traces FOLDER] [--cold]
 
 Random models do not give the same tokens both ways. So the distance between the two engines'
 logprobs is held against that between vLLM's own, in one batch and one prompt at a time. The engines
@@ -12,6 +12,7 @@ import contextlib
 import json
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,13 @@ from benchmarks.timing import machine
 SIDES = ("vllm", "slotmap")
 ROUNDS = 3
 MOST_GAP = 2.0  # as a multiple of vLLM's own
+CACHES = (
+    "TILELANG_CACHE_DIR",
+    "DG_JIT_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "CUTE_DSL_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+)
 
 Pair = dict[str, EngineProcess]  # by side
 Result = dict[str, Any]
@@ -96,9 +104,17 @@ def tabulate(results: dict[str, Result]) -> Iterator[str]:
     for model, result in results.items():
         gap, noise = result["logprob_gap"], result["logprob_noise"]
         yield f"{model}: logprobs differ by {gap:.4f}, and vLLM's from its own by {noise:.4f}."
+        before, after = (result[side]["start_s"] for side in SIDES)
+        yield f"{model}: the first token came after {before:.0f} → {after:.0f} s."
 
 
-def run(models: Sequence[str], traces: Path, patience_s: float) -> tuple[Result, list[str]]:
+def empty_caches(stack: contextlib.ExitStack) -> dict[str, str]:
+    return {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in CACHES}
+
+
+def run(
+    models: Sequence[str], traces: Path, patience_s: float, is_cold: bool = False
+) -> tuple[Result, list[str]]:
     """Returns the results of the models that are right, and what is wrong with the rest."""
     pairs: dict[str, Pair] = {model: {} for model in models}
     results, faults = {}, {}
@@ -106,7 +122,8 @@ def run(models: Sequence[str], traces: Path, patience_s: float) -> tuple[Result,
         for model, pair in pairs.items():
             for side in SIDES:
                 log = traces / f"{model}-{side}.log"
-                pair[side] = EngineProcess(partial(Engine, model), side == "slotmap", SETTINGS, log)
+                settings = SETTINGS | (empty_caches(stack) if is_cold else {})
+                pair[side] = EngineProcess(partial(Engine, model), side == "slotmap", settings, log)
                 stack.callback(pair[side].close)
                 pair[side].ask("observe")
         for model, pair in pairs.items():
@@ -134,12 +151,13 @@ def main() -> None:
         "--traces", type=Path, default=Path("build/traces"), help="for logs and Chrome traces"
     )
     parser.add_argument("--patience", type=float, default=900, help="seconds allowed for a start")
+    parser.add_argument("--cold", action="store_true", help="empty compile caches for each engine")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
 
     args.traces.mkdir(parents=True, exist_ok=True)
-    results, faults = run(list(dict.fromkeys(args.models)), args.traces, args.patience)
+    results, faults = run(list(dict.fromkeys(args.models)), args.traces, args.patience, args.cold)
     if args.out:
         args.out.write_text(json.dumps({"machine": machine(), "models": results}, indent=1) + "\n")
     print(*tabulate(results), sep="\n")

@@ -89,6 +89,7 @@ class Peer(Contender):
         return tensor if name in WEIGHTS else tensor[0]
 
 
+@cache
 def _skip_init(name: str, *subpackages: str) -> None:
     """Lets the modules of these packages be imported without their `__init__.py`."""
     spec: Any = importlib.util.find_spec(name)

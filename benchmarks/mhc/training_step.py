@@ -95,5 +95,7 @@ def _differentiate(
 ) -> tuple[Named, Named]:
     results = forward(inputs)
     given = [upstream[name] for name in results]
-    grads = torch.autograd.grad(list(results.values()), list(inputs.values()), given)
+    # A model wakes autograd's thread once a step, and not for each boundary.
+    with torch.autograd.set_multithreading_enabled(False):
+        grads = torch.autograd.grad(list(results.values()), list(inputs.values()), given)
     return {k: v.detach() for k, v in results.items()}, dict(zip(inputs, grads, strict=True))

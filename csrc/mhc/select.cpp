@@ -33,13 +33,12 @@ constexpr Kernel kKernels[] = {
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_with_projection_forked},
 
-    // For fewer tokens the fork and the join cost more than Sinkhorn does.
+    // Up to 16 tokens one stream is faster, but not once the caller joins a second.
     {.name = "finish forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
            return portable::can_fork(p) && p.collapse == Collapse::kOwn;
          },
-     .min_tokens = 17,
      .max_tokens = 256,
      .side = Side::kFinishes,
      .scratch_floats = projection::scratch_floats,

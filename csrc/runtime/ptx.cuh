@@ -135,10 +135,11 @@ SLOTMAP_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// __syncthreads(), for warps that each come to it in code of their own.
+// __syncthreads(), for warps that each come to it in code of their own. That rules out bar.sync,
+// which promises one instruction for the whole CTA.
 // #parallel-synchronization-and-communication-instructions-bar
 SLOTMAP_DEVICE void sync_roles(int threads) {
-  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
 // Hides how an address in global memory was computed. Where nvcc 13.0 can rewrite the sum, it may

@@ -69,8 +69,8 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(
 @pytest.mark.parametrize(
     ("form", "tokens", "kernel"),
     [
-        small("own", 16, "portable"),
-        small("own", 17, "finish forked"),
+        small("own", 1, "finish forked"),
+        small("own", 256, "finish forked"),
         small("carried", 1, "projection forked"),
         small("first", 128, "projection forked"),
         small("carried", 129, "portable"),
