@@ -55,7 +55,6 @@ _CASES = (
     _Case(33, 1280, dtype=torch.float16),
     _Case(33, 333, 6, torch.float32),
 )
-_FORKED = _Case(24, 5120)  # for either kind of mix
 
 
 def check_kernels(device: torch.device) -> Iterator[Outcome]:
@@ -69,8 +68,8 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
         for pre_mix in ("own", "first"):
-            is_right = _side_stream_changes_nothing(_FORKED.arguments(device), pre_mix)
-            yield Outcome(f"mHC, {_FORKED}, {_C.mhc_last_kernel()}", is_right)
+            is_right = _side_stream_changes_nothing(_CASES[0].arguments(device), pre_mix)
+            yield Outcome(f"mHC, {_CASES[0]}, {_C.mhc_last_kernel()}", is_right)
 
 
 def _slots_are_right(device: torch.device) -> bool:

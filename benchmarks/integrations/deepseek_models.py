@@ -57,7 +57,7 @@ def randomize(name: str, weight: Tensor) -> None:
 
     Activations stay near unit size.
     """
-    if weight.is_meta:  # of a part that is not served, such as V4.1's vision tower
+    if weight.is_meta:  # as some of V4.1's are
         return
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     options: dict[str, Any] = {"generator": generator, "device": weight.device}

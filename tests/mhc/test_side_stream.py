@@ -41,9 +41,7 @@ def copy_of(case):
 @every_mix
 @pytest.mark.parametrize("op", ["pre", "post_pre", "in place"])
 @pytest.mark.parametrize(("tokens", "hidden"), [small(9, 1088), (1, 4096), (64, 5120), (32, 7168)])
-def test_only_the_mixes_come_late_and_their_inputs_are_kept(
-    late, force_kernel, tokens, hidden, op, form
-):
+def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden, op, form):
     def run(case, **options):
         if op == "pre":
             return case.pre(form, **options)
@@ -51,10 +49,9 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(
 
     case = make_case(tokens, hidden)
     expected = run(copy_of(case))
-    force_kernel(kernel := "finish forked" if form == "own" else "projection forked")
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_kernel() == kernel
+    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else "projection forked")
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
@@ -76,7 +73,7 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(
         small("carried", 129, "portable"),
     ],
 )
-def test_a_call_forks_only_where_that_pays(late, form, tokens, kernel):
+def test_which_calls_fork(late, form, tokens, kernel):
     make_case(tokens, 128).post_pre(form, side_stream=late.stream)
     late.join()
     assert _C.mhc_last_kernel() == kernel
