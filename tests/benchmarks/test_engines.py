@@ -68,7 +68,7 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
         def answer(self, patience_s):
             if "error" in self.answers:
                 raise EngineFailed(self.answers["error"])
-            return self.answers | {"logprobs_alone": [-1.2, -2.0]}
+            return self.answers | {"logprobs_alone": [-1.2, -2.0], "start_s": 9}
 
         def call(self, method, *args):
             batches = [str(batch) for batch in vllm_deepseek.BATCHES]
