@@ -1,7 +1,7 @@
 """Times the forward and backward passes of one boundary beside TransformerEngine and TileKernels.
 
     pip install --no-deps transformer-engine==2.21.0 && pip install tile-kernels==1.0.0
-    python -m benchmarks.mhc.training --out benchmarks/results/mhc-training.json
+    python -m benchmarks.mhc.training --graphs --out benchmarks/results/training.json
 
 Each contender is checked on the very tensors that it is then timed on. Peak memory is what the two
 passes take beyond their inputs and the incoming gradients, so results and gradients count.

@@ -1,6 +1,7 @@
 """`post_pre` of a large batch at every width, as a share of the bandwidth floor.
 
     python -m benchmarks.mhc.widths --out benchmarks/results/widths.json
+    python -m benchmarks.mhc.widths --plot benchmarks/results/widths.json docs/widths.svg
 
 The floor is 10 vectors a token at the speed of a plain stream on the same GPU.
 """
@@ -41,11 +42,32 @@ def measure(hidden: int, bytes_per_us: float) -> dict[str, Any]:
     }
 
 
+def plot(saved: Path, image: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    results = json.loads(saved.read_text())
+    hidden, shares = ([row[key] for row in results["rows"]] for key in ("H", "share of the floor"))
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "slotmap"})
+    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(hidden, shares, "o-", markersize=3)
+    axes.set(xlabel="H", ylabel="Share of the bandwidth", ylim=(0, 1), xticks=hidden[::8])
+    axes.set_title(f"post_pre of {TOKENS:,} bf16 tokens, {results['machine']['gpu']}")
+    axes.grid(alpha=0.3)
+    figure.savefig(image, metadata={"Date": None} if image.suffix == ".svg" else None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     parser.add_argument("--hidden", nargs="+", type=int, default=range(1024, 8193, 128))
+    parser.add_argument(
+        "--plot", nargs=2, type=Path, metavar=("JSON", "IMAGE"), help="draw saved results"
+    )
     args = parser.parse_args()
+    if args.plot:
+        return plot(*args.plot)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
 

@@ -88,7 +88,8 @@ def test_a_model_that_agrees_gets_its_figures(monkeypatch, tmp_path):
     lines = list(vllm_deepseek.tabulate(results))
     assert faults == []
     assert lines[2] == "| v4 | step" + " | 110 → 100 (1.100)" * 5 + " |"
-    assert lines[-1] == "v4: logprobs differ by 0.0500, and vLLM's from its own by 0.1000."
+    assert lines[-2] == "v4: logprobs differ by 0.0500, and vLLM's from its own by 0.1000."
+    assert lines[-1] == "v4: the first token came after 9 → 9 s."
 
 
 @pytest.mark.parametrize(
