@@ -6,9 +6,12 @@ import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+
+from slotmap.mhc import _eager
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 train, plot = (
@@ -41,10 +44,10 @@ def test_each_form_learns_and_slotmap_follows_the_reference(logs):
 @pytest.mark.parametrize(("form", "fused_calls"), [("slotmap", 3), ("reference", 0), ("no mHC", 0)])
 def test_slotmaps_form_alone_calls_its_ops(form, fused_calls):
     model = train.make_model(train.SIZES["small"], form, 0, torch.device("cpu"))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with mock.patch.object(_eager, "_run_on_cpu", wraps=_eager._run_on_cpu) as run:
         model(torch.zeros(1, train.SIZES["small"].context + 1, dtype=torch.long))
-    ops = [e.name for e in profile.events() if e.name.startswith("slotmap::") and not e.cpu_parent]
-    assert ops.count("slotmap::mhc_post_pre") == fused_calls and bool(ops) == bool(fused_calls)
+    ops = [call.args[0] for call in run.call_args_list]
+    assert ops.count("post_pre") == fused_calls and bool(ops) == bool(fused_calls)
 
 
 def test_the_forms_start_alike_in_the_gpus_precision():
