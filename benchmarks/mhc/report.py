@@ -104,11 +104,17 @@ def report(results: Results) -> str:
     return "\n\n".join(parts + [f"### {title}\n\n{body}" for title, body in tables])
 
 
-def plot(results: Results, path: Path) -> None:
+def save_figure(figure: Any, path: Path) -> None:
+    """An SVG keeps its text as text, and has the same bytes on every run."""
     import matplotlib
+
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "slotmap"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "slotmap"})
     figure = Figure(figsize=(7.5, 3.6), layout="constrained")
     axes, counts = figure.subplots(), token_counts(results)
     for name, title in (("static", "static_weights=True"), ("default", "default config")):
@@ -123,7 +129,7 @@ def plot(results: Results, path: Path) -> None:
     axes.set_title(f"mHC pre and post_pre on an {results['machine']['gpu']}: mean and range")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right", ncols=3)
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    save_figure(figure, path)
 
 
 def main() -> None:

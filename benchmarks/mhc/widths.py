@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.mhc.contenders import Activations, Contender, Weights
-from benchmarks.mhc.report import table
+from benchmarks.mhc.report import save_figure, table
 from benchmarks.timing import floors, graph_us, machine
 from slotmap import _C
 
@@ -43,19 +43,17 @@ def measure(hidden: int, bytes_per_us: float) -> dict[str, Any]:
 
 
 def plot(saved: Path, image: Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     results = json.loads(saved.read_text())
     hidden, shares = ([row[key] for row in results["rows"]] for key in ("H", "share of the floor"))
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "slotmap"})
     figure = Figure(figsize=(7, 2.8), layout="constrained")
     axes = figure.subplots()
     axes.plot(hidden, shares, "o-", markersize=3)
     axes.set(xlabel="H", ylabel="Share of the bandwidth", ylim=(0, 1), xticks=hidden[::8])
     axes.set_title(f"post_pre of {TOKENS:,} bf16 tokens, {results['machine']['gpu']}")
     axes.grid(alpha=0.3)
-    figure.savefig(image, metadata={"Date": None} if image.suffix == ".svg" else None)
+    save_figure(figure, image)
 
 
 def main() -> None:

@@ -72,10 +72,8 @@ def pre_delayed(
     config = make_config(
         rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
     )
-    weights, side = (
-        (fn, hc_scale, hc_base),
-        _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
-    )
+    weights = fn, hc_scale, hc_base
+    side = _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream)
     mixes: Sequence[Tensor]
     if layer_input is None:
         layer_input, *mixes = mhc.pre(
