@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The batches for which a fork and its join beat one stream, in benchmarks/mhc/thresholds.py.
+# From benchmarks/mhc/thresholds.py: here a fork gains with a carried mix, and breaks even without.
 OWN_MIX = range(17, 257)
 CARRIED_MIX = range(1, 129)
 
