@@ -22,6 +22,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("built_architectures", &built_architectures);
   module.def("require_driver", &require_driver);
   module.def("require_code", &require_code);
+  define_fast_predicate<are_plain>(module, "are_plain");
+  define_fast_predicate<any_requires_grad>(module, "any_requires_grad");
 
   using block_table::Table;
   py::register_local_exception<block_table::RowFull>(module, "RowFull", PyExc_ValueError);

@@ -55,11 +55,6 @@ def is_transformed(*values: object) -> bool:
     )
 
 
-any_requires_grad: Callable[..., bool] = _private(
-    "_C._any_requires_grad",
-    lambda *values: any(isinstance(value, Tensor) and value.requires_grad for value in values),
-)
-
 is_any_autocast_enabled: Callable[[], bool] = _private(
     "_C._is_any_autocast_enabled",
     lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),

@@ -5,10 +5,11 @@ namespace {
 
 int field(py::handle layout, const char* name) { return layout.attr(name).cast<int>(); }
 
-py::array read_only_view(const std::shared_ptr<Group>& group, const int32_t* data, Shape shape) {
+py::array read_only_view(const std::shared_ptr<Group>& group, const int32_t* data,
+                         const Shape& shape) {
   const py::capsule owner(new std::shared_ptr<Group>(group),
                           [](void* held) { delete static_cast<std::shared_ptr<Group>*>(held); });
-  const py::array_t<int32_t> view(std::move(shape), data, owner);
+  const py::array_t<int32_t> view(shape, data, owner);
   view.attr("setflags")(py::arg("write") = false);
   return view;
 }

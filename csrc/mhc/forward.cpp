@@ -67,8 +67,7 @@ bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::hand
   call.params.residual_stays_in_l2 = residual_stays_in_l2(call.params, on.gpu());
   const Kernel& kernel = select_kernel(call.params, on, side != nullptr);
   Tensor scratch;
-  if (kernel.scratch_floats) {
-    const int64_t floats = kernel.scratch_floats(call.params);
+  if (const int64_t floats = kernel.scratch_floats ? kernel.scratch_floats(call.params) : 0) {
     scratch = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
   }
   if (kernel.side != Side::kIdle) keep_for(side_stream, call, scratch, kernel.side);
@@ -97,17 +96,15 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
 
   const bool writes_out = out && can_write_directly(out, tensors);
   if (writes_out) tensors["new_residual"] = out;
-  for (int id = 0; id < kNumOperands; ++id) {
-    if (call.makes(id) && !tensors[id]) tensors[id] = call.make(id);
-  }
-  const bool has_stats = saves_stats.ptr() == Py_True;
-  if (has_stats) tensors["stats"] = call.make("stats");
+  const bool has_stats = call.makes["stats"] = saves_stats.ptr() == Py_True;
+  call.make_results();
 
   // The copy to `out` may overwrite what a side stream still reads, so it gets no work then.
   const bool copies = out && !writes_out;
   const bool may_fork = side && side->handle() != on.handle() && !copies;
   const bool has_forked = launch(call, on, may_fork ? &*side : nullptr, side_stream);
   if (copies) out.copy_from(std::exchange(tensors["new_residual"], out));
+  if (out) mark_written(py::make_tuple(out_object));
   // A graph that is being captured may only join a stream that it has forked.
   if (side && !has_forked && on.is_capturing()) fork(on, *side);
 

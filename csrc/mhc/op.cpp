@@ -20,7 +20,7 @@ Op::Op(const std::string& name, const std::vector<std::string>& arguments,
 }
 
 Call::Call(const Op& op, py::handle arguments, py::handle config)
-    : op_(op.name_.c_str()), makes_(op.makes_) {
+    : makes(op.makes_), op_(op.name_.c_str()) {
   if (!PyTuple_Check(arguments.ptr()) || py::len(arguments) != op.arguments_.size() ||
       !PyBytes_Check(config.ptr()) || py::len(config) != sizeof(Config)) {
     throw py::type_error(concat(op_, ": the extension takes a tuple of ", op.arguments_.size(),
@@ -35,7 +35,7 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
     if (!id.is_result()) {
       if (value != Py_None || !id->may_be_none) given[id] = value;
     } else if (PyBool_Check(value)) {
-      makes_[id] = value == Py_True;
+      makes[id] = value == Py_True;
     } else {
       throw py::type_error(
           concat(op_, ": ", id->name, " must be a bool, got ", Py_TYPE(value)->tp_name));
@@ -44,12 +44,12 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
 
   read_residual(given["residual"]);
   if (given["fn"]) read_projection(given["projection_input"], given["fn"]);
-  if (given["x"] && given["fn"] && bool(given["comb_mix"]) != makes("new_comb_mix")) {
+  if (given["x"] && given["fn"] && bool(given["comb_mix"]) != makes["new_comb_mix"]) {
     throw py::type_error(concat(op_, ": comb_mix must be ",
                                 given["comb_mix"] ? "None, as fn has no rows for one, got a value"
                                                   : "a tensor, as fn has rows for one, got None"));
   }
-  if (makes("layer_input")) params.collapse = choose_collapse(given["pre_mix"]);
+  if (makes["layer_input"]) params.collapse = choose_collapse(given["pre_mix"]);
   if (params.collapse != Collapse::kCarried) given["pre_mix"] = {};
   for (int id = 0; id < kNumOperands; ++id) {
     if (given[id] && !tensors[id]) tensors[id] = read(id, given[id]);
@@ -64,7 +64,7 @@ void Call::read_residual(py::handle object) {
     residual.fail("must have shape [..., streams, hidden], with 1 to ", kMaxStreams,
                   " streams and a hidden size of 1 to ", kMaxHidden, ", got ", residual.shape());
   }
-  tokens_.assign(residual.shape().begin(), residual.shape().end() - 2);
+  tokens_ = Shape(std::span(residual.shape()).first(residual.rank() - 2));
   params.num_streams = residual.size(-2);
   params.hidden = residual.size(-1);
   params.num_tokens = residual.numel() / (params.num_streams * params.hidden);
@@ -86,9 +86,9 @@ void Call::read_projection(py::handle projection_input, py::handle fn_object) {
   }
 
   const Tensor& fn = tensors["fn"] = read_any_shape("fn", fn_object);
-  if (fn.rank() == 2 && fn.size(0) == 2 * n) makes_["new_comb_mix"] = false;
-  makes_["new_pre_mix"] = true;  // mhc.head does not return it, but may pass it between kernels
-  params.num_mixes = n + n * makes("new_post_mix") + n * n * makes("new_comb_mix");
+  if (fn.rank() == 2 && fn.size(0) == 2 * n) makes["new_comb_mix"] = false;
+  makes["new_pre_mix"] = true;  // mhc.head does not return it, but may pass it between kernels
+  params.num_mixes = n + n * makes["new_post_mix"] + n * n * makes["new_comb_mix"];
   if (const Shape shape = shape_of("fn"); fn.shape() != shape) {
     fn.fail("must have shape ", shape, " for ", n, " streams ",
             projection_input ? concat("and a projection_input of ", params.projection_size)
@@ -128,16 +128,20 @@ Tensor Call::read(Id id, py::handle object) const {
   return tensor;
 }
 
-Tensor Call::make(Id id) const {
-  const DType dtype = id->kind == Kind::kMix ? DType::kFloat32 : params.dtype;
-  return tensors["residual"].new_empty(shape_of(id), dtype);
+void Call::make_results() {
+  const Allocator allocator(tensors["residual"]);
+  for (int index = 0; index < kNumOperands; ++index) {
+    const Id id = index;
+    if (!makes[id] || tensors[id]) continue;
+    tensors[id] =
+        allocator.make(shape_of(id), id->kind == Kind::kMix ? DType::kFloat32 : params.dtype);
+  }
 }
 
 Shape Call::shape_of(Id id) const {
   Shape shape;
-  shape.reserve(tokens_.size() + 2);
   for (const char dim : std::string_view(id->dims)) {
-    if (dim == 't') shape.assign(tokens_.begin(), tokens_.end());
+    if (dim == 't') shape = tokens_;
     if (dim == 'n') shape.push_back(params.num_streams);
     if (dim == 'H') shape.push_back(params.hidden);
     if (dim == 'K') shape.push_back(params.projection_size);

@@ -36,14 +36,14 @@ class Call {
 
   // Reads a tensor that must have the dtype, the device and the shape of row `id`.
   Tensor read(Id id, py::handle object) const;
-  // Whether the call has this result, and a new tensor for it.
-  bool makes(Id id) const { return makes_[id]; }
-  Tensor make(Id id) const;
+  // Allocates those that have no tensor yet.
+  void make_results();
 
   // Replaces the tensors that are strided or misaligned by copies, and points at them all.
   static void pack_and_bind(ByOperand<Tensor>& tensors, Tensors& pointers);
 
   ByOperand<Tensor> tensors;  // those that are absent convert to false
+  ByOperand<bool> makes;      // the results that the call has
   Params params{};            // with no pointer set
 
  private:
@@ -54,7 +54,6 @@ class Call {
   Shape shape_of(Id id) const;
 
   const char* op_;
-  ByOperand<bool> makes_;
   Shape tokens_;
 };
 

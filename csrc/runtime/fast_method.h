@@ -1,4 +1,4 @@
-// Binds a method past pybind11's overload dispatch, which costs more than a row edit does.
+// Binds functions past pybind11's overload dispatch, which costs more than a row edit does.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,6 +9,21 @@
 namespace slotmap {
 
 namespace py = pybind11;
+
+// For a question about one tuple.
+template <bool (*kFunction)(const py::tuple&)>
+void define_fast_predicate(py::module_& module, const char* name) {
+  const PyCFunction call = [](PyObject*, PyObject* values) -> PyObject* {
+    try {
+      return PyBool_FromLong(kFunction(py::reinterpret_borrow<py::object>(values)));
+    } catch (...) {
+      py::detail::try_translate_exceptions();
+      return nullptr;
+    }
+  };
+  static PyMethodDef definitions[] = {{name, call, METH_O}, {}};
+  if (PyModule_AddFunctions(module.ptr(), definitions) != 0) throw py::error_already_set();
+}
 
 template <auto kMethod>
 struct FastMethod;

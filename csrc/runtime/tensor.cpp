@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 namespace slotmap {
 namespace {
@@ -19,19 +20,30 @@ constexpr const char* kNoMemory = "must have memory, got a tensor without any";
 // These references are never released: static destructors run after the interpreter is gone.
 struct {
   const DLPackExchangeAPI* exchange;
-  PyTypeObject* tensor_type;
-  py::handle is_neg, untyped_storage, storage_offset, new_empty, dtype_keyword;
+  PyTypeObject *tensor_type, *parameter_type;
+  py::handle is_neg, untyped_storage, storage_offset, requires_grad, new_empty, dtype_keyword;
   py::handle empty_on_current_gpu, current_gpu, increment_version;  // see slotmap/_torch.py
   std::array<py::handle, kDTypeNames.size()> dtypes;
 } torch;
 
+py::object steal(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 py::object call(py::handle function, std::initializer_list<PyObject*> arguments,
                 py::handle keywords = {}) {
   const size_t num_positional = arguments.size() - (keywords ? py::len(keywords) : 0);
-  PyObject* result =
-      PyObject_Vectorcall(function.ptr(), arguments.begin(), num_positional, keywords.ptr());
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  return steal(
+      PyObject_Vectorcall(function.ptr(), arguments.begin(), num_positional, keywords.ptr()));
+}
+
+// Of value(dim) for each dimension, from the last to the first.
+template <class Value>
+py::tuple int_tuple(size_t rank, Value value) {
+  py::tuple tuple(rank);
+  while (rank-- > 0) PyTuple_SET_ITEM(tuple.ptr(), rank, py::int_(value(rank)).release().ptr());
+  return tuple;
 }
 
 std::string describe(py::handle object, const char* attribute) {
@@ -66,6 +78,7 @@ void import_torch() {
   torch.is_neg = py::object(tensor_type.attr("is_neg")).release();
   torch.untyped_storage = py::object(tensor_type.attr("untyped_storage")).release();
   torch.storage_offset = py::object(tensor_type.attr("storage_offset")).release();
+  torch.requires_grad = py::object(tensor_type.attr("requires_grad")).release();
   torch.new_empty = py::object(tensor_type.attr("new_empty")).release();
   const py::module_ private_names = py::module_::import("slotmap._torch");
   torch.empty_on_current_gpu = py::object(private_names.attr("empty_on_current_gpu")).release();
@@ -76,6 +89,8 @@ void import_torch() {
     torch.dtypes[i] = py::object(module.attr(kDTypeNames[i])).release();
   }
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr());
+  py::object parameter_type = module.attr("nn").attr("Parameter");
+  torch.parameter_type = reinterpret_cast<PyTypeObject*>(parameter_type.release().ptr());
 }
 
 StreamGuard current_stream(Device device) {
@@ -91,6 +106,22 @@ cudaStream_t current_stream_handle(Device device) {
 }
 
 bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), torch.tensor_type); }
+
+bool are_plain(const py::tuple& values) {
+  return std::all_of(values.begin(), values.end(), [](py::handle value) {
+    const PyTypeObject* const type = Py_TYPE(value.ptr());
+    return type == torch.tensor_type || type == torch.parameter_type || value.is_none() ||
+           type == &PyUnicode_Type || type == &PyBool_Type;
+  });
+}
+
+bool any_requires_grad(const py::tuple& values) {
+  PyObject* const property = torch.requires_grad.ptr();
+  return std::any_of(values.begin(), values.end(), [&](py::handle value) {
+    return is_tensor(value) &&
+           steal(Py_TYPE(property)->tp_descr_get(property, value.ptr(), nullptr)).ptr() == Py_True;
+  });
+}
 
 void mark_written(const py::tuple& tensors) { call(torch.increment_version, {tensors.ptr()}); }
 
@@ -116,8 +147,10 @@ Tensor::Tensor(const char* op, const char* name, py::object object)
     fail_device();
   }
   // Copied, because DLPack's arrays are valid only until we next call into Python.
-  shape_.assign(view.shape, view.shape + view.ndim);
-  strides_.assign(view.strides, view.strides + view.ndim);
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    shape_.push_back(view.shape[dim]);
+    strides_.push_back(view.strides[dim]);
+  }
   dtype_ = from_dlpack(view.dtype);
   if (numel() == 0) return;
   if (view.data == nullptr) fail<py::type_error>(kNoMemory);
@@ -271,21 +304,7 @@ Tensor Tensor::clone() const {
 }
 
 Tensor Tensor::new_empty(const Shape& shape, DType dtype) const {
-  py::tuple sizes(shape.size());
-  for (size_t dim = 0; dim < shape.size(); ++dim) sizes[dim] = py::int_(shape[dim]);
-  PyObject* torch_dtype = torch.dtypes[static_cast<int>(dtype)].ptr();
-  if (device_.is_cuda() && !torch.empty_on_current_gpu.is_none() &&
-      call(torch.current_gpu, {}).cast<int>() == device_.index) {
-    py::tuple strides(shape.size());
-    uint64_t stride = 1;  // unsigned, as in numel()
-    for (size_t dim = shape.size(); dim-- > 0; stride *= std::max<int64_t>(shape[dim], 1)) {
-      strides[dim] = py::int_(stride);
-    }
-    return {op_, name_,
-            call(torch.empty_on_current_gpu, {sizes.ptr(), strides.ptr(), torch_dtype})};
-  }
-  return {op_, name_,
-          call(torch.new_empty, {object_.ptr(), sizes.ptr(), torch_dtype}, torch.dtype_keyword)};
+  return Allocator(*this).make(shape, dtype);
 }
 
 Tensor Tensor::select(int dim, int64_t index) const {
@@ -294,6 +313,27 @@ Tensor Tensor::select(int dim, int64_t index) const {
 
 void Tensor::copy_from(const Tensor& source) const {
   object_.attr("copy_")(source.object_.attr("detach")());
+}
+
+Allocator::Allocator(const Tensor& neighbour)
+    : neighbour_(neighbour),
+      takes_short_cut_(neighbour.device_.is_cuda() && !torch.empty_on_current_gpu.is_none() &&
+                       call(torch.current_gpu, {}).cast<int>() == neighbour.device_.index) {}
+
+Tensor Allocator::make(const Shape& shape, DType dtype) const {
+  const py::tuple sizes = int_tuple(shape.size(), [&](size_t dim) { return shape[dim]; });
+  PyObject* const torch_dtype = torch.dtypes[static_cast<int>(dtype)].ptr();
+  if (!takes_short_cut_) {
+    return {neighbour_.op_, neighbour_.name_,
+            call(torch.new_empty, {neighbour_.object_.ptr(), sizes.ptr(), torch_dtype},
+                 torch.dtype_keyword)};
+  }
+  uint64_t stride = 1;  // unsigned, as in numel()
+  const py::tuple strides = int_tuple(shape.size(), [&](size_t dim) {
+    return std::exchange(stride, stride * std::max<int64_t>(shape[dim], 1));
+  });
+  return {neighbour_.op_, neighbour_.name_,
+          call(torch.empty_on_current_gpu, {sizes.ptr(), strides.ptr(), torch_dtype})};
 }
 
 }  // namespace slotmap

@@ -4,17 +4,15 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
-#include <vector>
 
 #include "runtime/common.h"
 #include "runtime/gpu.h"
+#include "runtime/shape.h"
 #include "runtime/text.h"
 
 namespace slotmap {
 
 namespace py = pybind11;
-
-using Shape = std::vector<int64_t>;
 
 struct Device {
   int index = -1;  // of the GPU; -1 is the CPU
@@ -32,6 +30,10 @@ StreamGuard current_stream(Device device);
 cudaStream_t current_stream_handle(Device device);
 
 bool is_tensor(py::handle object);
+
+// Of a call's arguments: whether none can intercept it, as a subclass of Tensor might.
+bool are_plain(const py::tuple& values);
+bool any_requires_grad(const py::tuple& values);
 
 // Tells autograd that these tensors, and so their views, were written behind its back.
 void mark_written(const py::tuple& tensors);
@@ -94,6 +96,8 @@ class Tensor {
   void copy_from(const Tensor& source) const;
 
  private:
+  friend class Allocator;
+
   Tensor(const char* op, const char* name, py::object object);
   static Tensor argument(const char* op, const char* name, py::handle object);
   void require_within_storage() const;
@@ -110,6 +114,17 @@ class Tensor {
   Device device_;
   bool is_copy_ = false;
   Shape shape_, strides_;
+};
+
+// Tensor::new_empty(), for several tensors in a row.
+class Allocator {
+ public:
+  explicit Allocator(const Tensor& neighbour);
+  Tensor make(const Shape& shape, DType dtype) const;
+
+ private:
+  const Tensor& neighbour_;
+  bool takes_short_cut_;
 };
 
 }  // namespace slotmap

@@ -3,9 +3,9 @@
 
 #include <concepts>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace slotmap {
 
@@ -13,7 +13,7 @@ inline void append(std::string& text, std::string_view part) { text += part; }
 
 inline void append(std::string& text, std::integral auto part) { text += std::to_string(part); }
 
-inline void append(std::string& text, const std::vector<int64_t>& part) {
+inline void append(std::string& text, std::span<const int64_t> part) {
   text += '[';
   for (size_t i = 0; i < part.size(); ++i) text += (i ? ", " : "") + std::to_string(part[i]);
   text += ']';

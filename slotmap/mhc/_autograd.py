@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slotmap._C import are_plain
 from slotmap._library import define_op
 from slotmap._torch import is_watching
 from slotmap.mhc import _eager
@@ -77,7 +78,7 @@ def _gradients(
         found = []
     elif torch.is_grad_enabled() or not _eager.runs_kernels(call["residual"]):
         found = _differentiate_reference(op, call, given, wanted)
-    elif is_watching() or not _eager.PLAIN_TYPES.issuperset(map(type, (*grads, *tensors))):
+    elif is_watching() or not are_plain((*grads, *tensors)):
         found = _BACKWARD_OPS[op](in_order, flags, stats, *spell(op, call))
     else:
         found = _run_kernels(op, call, stats, in_order, flags)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from slotmap._C import any_requires_grad, are_plain
 from slotmap._library import require_dense
 from slotmap._torch import (
-    any_requires_grad,
     is_any_autocast_enabled,
     is_in_forward_mode,
     is_transformed,
@@ -17,7 +17,7 @@ from slotmap._torch import (
 from slotmap.mhc import _dtensor, _eager
 from slotmap.mhc._autograd import EagerCall
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
-from slotmap.mhc._eager import PLAIN_TYPES, run_eager
+from slotmap.mhc._eager import run_eager
 from slotmap.mhc._ops import FOLLOW_THE_RESIDUAL, OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
 from slotmap.mhc._schema import spell
 from slotmap.mhc._torch_ops import TORCH_OPS
@@ -40,11 +40,11 @@ def dispatch(
         arguments = _autocast(op, arguments)
     if not (
         is_watching()
-        or not PLAIN_TYPES.issuperset(map(type, arguments))
+        or not are_plain(arguments)
         or (out is not None and not _is_plain_output(out))
         or is_in_forward_mode()
     ):
-        if not (is_grad_enabled() and any_requires_grad(*arguments)):
+        if not (is_grad_enabled() and any_requires_grad(arguments)):
             return run_eager(op, arguments, config, out, side_stream)
         if out is None and side_stream is None:
             return EagerCall.apply(op, config, *arguments)

@@ -10,7 +10,6 @@ from slotmap.mhc._config import Config
 from slotmap.mhc._ops import OPS, Call
 
 NATIVE = {name: _C.MhcOp(name, op.arguments, op.results) for name, op in OPS.items()}
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, str, bool, type(None)})  # of its arguments
 
 
 def runs_kernels(residual: Tensor) -> bool:
@@ -30,11 +29,7 @@ def run_eager(
     Takes the op's arguments and returns its results, in the table's order; then any statistics.
     """
     results = NATIVE[op].forward(arguments, config._packed, out, side_stream, saves_stats)
-    if results is None:
-        return _run_on_cpu(op, arguments, config, out, saves_stats)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)  # so that autograd sees the write
-    return results
+    return results or _run_on_cpu(op, arguments, config, out, saves_stats)
 
 
 def run_reference(op: str, call: Call) -> dict[str, Any]:
