@@ -27,13 +27,21 @@ inline bool residual_stays_in_l2(const Params& params, const Gpu& gpu) {
   return params.x && params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes * 0.3;
 }
 
+// Into how many shares to deal the tiles, if so many can run at once. Each share loads the weights,
+// so it is one wave, and the fewest that need no more rounds than all that fit.
+inline int count_shares(int tiles, int most) {
+  return ceil_div(tiles, ceil_div(tiles, std::max(most, 1)));
+}
+
 // The projection stage, for any shape and GPU.
 namespace projection {
 
+constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows and pieces in an int
+
 // A pass's statistics, in pieces that are still to be added.
 struct Partials {
-  float* data;  // [num_tokens, num_pieces, stride]
-  int num_tokens, num_pieces, stride;
+  float* data;  // a row of `pitch` floats for each token, which starts with [num_pieces, stride]
+  int num_tokens, num_pieces, stride, pitch;
 
   // A constant, so that the kernel that adds the pieces has no addresses to work out.
   static constexpr int stride_for(int most_streams) {
@@ -41,16 +49,17 @@ struct Partials {
   }
 
   SLOTMAP_HOST_DEVICE float* at(int token, int piece, int stat) const {
-    return data + ((token * num_pieces + piece) * stride + stat);
+    return data + (token * pitch + piece * stride + stat);
   }
 };
 
 void load_kernels(const StreamGuard& on);
 bool can_fuse(const Params& params);  // whether it can run the post and collapse stages too
 int64_t tokens_per_pass(const Params& params);
-int64_t scratch_floats(const Params& params);
+int64_t scratch_floats(const Params& params);  // for a pass
 
-// The two halves of a pass. `is_last`: no kernel of the same call follows.
+// The two halves of a pass. `is_last`: no kernel of the same call follows. Without `scratch` the
+// pieces wait in the layer input, and launch_collapse() must be the second half.
 Partials launch_partials(const Params& params, float* scratch, int most_sms, const StreamGuard& on);
 void launch_finish(const Params& params, const Partials& partials, bool is_last,
                    const StreamGuard& on);
@@ -70,6 +79,7 @@ void launch(const Params& params, const StreamGuard& on);  // the mix must not b
 
 // portable.cpp: any call with a projection, as a chain of the two above.
 namespace portable {
+int64_t scratch_floats(const Params& params);
 void launch(const Params& params, const Resources& with);
 bool can_fork(const Params& params);
 void launch_with_projection_forked(const Params& params, const Resources& with);  // not for kOwn

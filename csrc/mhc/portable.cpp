@@ -22,9 +22,13 @@ projection::Partials post_and_project(const Params& params, const Resources& wit
   return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
+bool ends_in_collapse_kernel(const Params& params) {
+  return projection::can_fuse(params) && params.layer_input;
+}
+
 void launch_pass(const Params& params, bool is_last, const Resources& with) {
   const projection::Partials partials = post_and_project(params, with);
-  if (projection::can_fuse(params) && params.layer_input) {
+  if (ends_in_collapse_kernel(params)) {
     return projection::launch_collapse(params, partials, is_last ? Mixes::kLast : Mixes::kNotLast,
                                        with.on);
   }
@@ -40,9 +44,13 @@ void launch_pass(const Params& params, bool is_last, const Resources& with) {
 
 }  // namespace
 
-// A pass's collapse finds much of the residual still in L2.
+int64_t scratch_floats(const Params& params) {
+  return ends_in_collapse_kernel(params) ? 0 : projection::scratch_floats(params);
+}
+
 void launch(const Params& params, const Resources& with) {
-  const int64_t most = projection::tokens_per_pass(params);
+  const int64_t most =
+      with.scratch ? projection::tokens_per_pass(params) : projection::kMaxPassTokens;
   for (int64_t first = 0; first < params.num_tokens; first += most) {
     Params pass = params.tokens_from(first, most);
     pass.config.static_weights |= first > 0;  // the kernel ahead has had its wait
@@ -51,8 +59,7 @@ void launch(const Params& params, const Resources& with) {
 }
 
 bool can_fork(const Params& params) {
-  return params.fn.data && projection::can_fuse(params) &&
-         projection::tokens_per_pass(params) == params.num_tokens;
+  return projection::can_fuse(params) && projection::tokens_per_pass(params) == params.num_tokens;
 }
 
 void launch_with_projection_forked(const Params& params, const Resources& with) {

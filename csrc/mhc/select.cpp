@@ -59,7 +59,7 @@ constexpr Kernel kKernels[] = {
 
     {.name = "portable",
      .can_serve = [](const Params& p, const StreamGuard&) { return p.fn.data != nullptr; },
-     .scratch_floats = projection::scratch_floats,
+     .scratch_floats = portable::scratch_floats,
      .launch = portable::launch},
 };
 

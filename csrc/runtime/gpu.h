@@ -27,11 +27,13 @@ struct Gpu {
 
   bool has_clusters() const { return architecture >= 90; }  // and dependent launch
 
-  size_t most_shared_bytes() const { return shared_bytes_per_sm - 1024; }  // CUDA keeps 1 KB a CTA
+  static constexpr size_t kReservedBytes = 1024;  // of shared memory, which CUDA keeps for a CTA
+  size_t most_shared_bytes() const { return shared_bytes_per_sm - kReservedBytes; }
 
   // How many CTAs run at once, if the registers allow so many an SM.
   int resident_ctas(int most_per_sm, size_t shared_bytes) const {
-    return num_sms * std::min<int>(most_per_sm, shared_bytes_per_sm / (shared_bytes + 1024));
+    return num_sms *
+           std::min<int>(most_per_sm, shared_bytes_per_sm / (shared_bytes + kReservedBytes));
   }
 };
 

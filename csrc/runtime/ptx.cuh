@@ -135,11 +135,17 @@ SLOTMAP_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// __syncthreads(), for warps that each come to it in code of their own. That rules out bar.sync,
-// which promises one instruction for the whole CTA.
+// __syncthreads() of some warps, which may each come to it in code of their own. That rules out
+// bar.sync, which promises one instruction for the whole CTA.
 // #parallel-synchronization-and-communication-instructions-bar
+template <int kBarrier = 1>
 SLOTMAP_DEVICE void sync_roles(int threads) {
-  asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+// Counts towards sync_roles(), and does not wait.
+SLOTMAP_DEVICE void signal_roles(int threads) {
+  asm volatile("barrier.arrive 1, %0;" ::"r"(threads) : "memory");
 }
 
 // Hides how an address in global memory was computed. Where nvcc 13.0 can rewrite the sum, it may

@@ -56,8 +56,8 @@ Plan plan_free_leaves(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
   return {kernel, parts, threads * kLeafColumns, threads};
 }
 
-// A cluster is slow to start, so a row is split only until every SM has work; but small CTAs fit
-// better beside the projection's. A part keeps at least a warp's worth of columns.
+// A cluster is slow to start, so a row is split only until every SM has work. A part keeps at
+// least a warp's worth of columns.
 Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
   const bool has_norm = p.stages & kNorm;
   const int enough_ctas = 3 * gpu.num_sms / 2;

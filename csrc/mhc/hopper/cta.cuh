@@ -32,8 +32,8 @@ constexpr int kMaxStages = kRound / 2;          // see fetch()
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
-  CUtensorMap residual_map,
-      x_map;  // as [streams, lines, tokens, 128 bytes], with a slice for a box
+  // As [streams, lines, tokens, 128 bytes], with a slice for a box.
+  CUtensorMap residual_map, x_map;
   bool evicts_first;
   int rounds, extra_tiles;  // every cluster has `rounds` tiles, and the first few one more
 };

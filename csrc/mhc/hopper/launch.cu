@@ -137,12 +137,6 @@ CUtensorMap map_slices(const void* tensor, const Params& params, unsigned stream
   return map;
 }
 
-// The fewest clusters that need no more rounds than all of them would. Each loads the weights, and
-// those left free let the next kernel load its own while this one runs.
-int choose_clusters(int tiles, int available) {
-  return ceil_div(tiles, ceil_div(tiles, available));
-}
-
 }  // namespace
 
 int max_clusters(int hidden, const StreamGuard& on) {
@@ -163,7 +157,7 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
       kVariants[chunks - kMinSliceChunks][params.dtype == DType::kFloat32 ? 2 : is_full];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
-  const int clusters = choose_clusters(tiles, max_clusters);
+  const int clusters = count_shares(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;
   slotmap::launch(variant.kernel, variant.shape(count_slices(params.hidden), clusters), on, p);

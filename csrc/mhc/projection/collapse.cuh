@@ -1,9 +1,9 @@
-// The second kernel of a sliced pass that has a collapse.
-// Grid: (a finishing CTA and a CTA for each of its tokens, groups of tokens).
+// The second kernel of a sliced pass that has a collapse. Grid: tokens.
 //
-// A finishing CTA makes its group's mixes, unless a side stream does. Sinkhorn takes longer
-// than all else here, so the other CTAs do not wait for it: each takes a token, and works out its
-// pre_mix for itself. A half-warp owns a slice, and a lane one leaf of each of its chunks.
+// A CTA's first warp adds the token's partial sums, hands its pre_mix to the others, and goes on to
+// the mixes that only the next boundary needs. Of the others, a half-warp owns a slice, and a lane
+// one leaf of each of its chunks. The sums may lie in the layer input, so nothing is stored there
+// before the first warp has signalled.
 #pragma once
 
 #include "mhc/epilogue.cuh"
@@ -11,17 +11,31 @@
 
 namespace slotmap::mhc::projection {
 
-constexpr int kCollapseThreads = kMaxSlices * kLeaves;
+constexpr int kCollapseThreads = kWarpSize + kMaxSlices * kLeaves;
 
 struct CollapseParams : FinishParams {
-  bool finishes;
+  bool finishes;  // the mixes; else a side stream does
 };
+
+struct alignas(16) CollapseShared {
+  float pre_mix[kTunedStreams], slice_sums[kMaxSlices];
+};
+
+SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShared& shared) {
+  const auto coefficients = await_partials<kTunedStreams>(p, kTunedStreams);
+  const auto logits = read_logits(p, coefficients, token);
+  const bool is_live = threadIdx.x < kTunedStreams;
+  if (is_live) shared.pre_mix[threadIdx.x] = coefficients.pre_mix(logits);
+  ptx::signal_roles(blockDim.x);
+  if (p.finishes) coefficients.finish(logits, token, is_live);
+}
 
 template <class T, int kChunks>
 class TokenCollapse {
  public:
-  SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token)
+  SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token, CollapseShared& shared)
       : p_(params),
+        shared_(shared),
         token_(token),
         first_column_(slice() * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
 
@@ -31,23 +45,16 @@ class TokenCollapse {
       if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
     }
     ptx::see_past_predecessor();
-    const Coefficients<kTunedStreams> coefficients(p_, kTunedStreams);
     Mix mix;
     if (p_.pre_mix) mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
-    // Four lanes share each of the five statistics that a pre_mix takes.
-    const PieceReader<kTunedStreams, 4> reader(p_.partials, token_,
-                                               min(threadIdx.x % 8, +kTunedStreams));
     ptx::wait_for_predecessor();
     if (p_.releases) ptx::start_successor();
 
-    const auto pieces = reader.read();
     Streams streams[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) streams[chunk] = read_streams(chunk);
-    const float total = reader.sum(pieces);
-    const Mix own = from_first_lanes<kTunedStreams>(
-        coefficients.pre_mix([&](int stat) { return __shfl_sync(kFullMask, total, stat); }));
-    if (!p_.pre_mix) mix = own;
+    ptx::sync_roles(blockDim.x);
+    if (!p_.pre_mix) mix = read_mix<kTunedStreams>(shared_.pre_mix, 0);
 
     Leaves collapsed;
 #pragma unroll
@@ -74,7 +81,7 @@ class TokenCollapse {
   using Streams = std::array<Leaf, kTunedStreams>;
   using Mix = Floats<kTunedStreams>;
 
-  static SLOTMAP_DEVICE int slice() { return threadIdx.x / kLeaves; }
+  static SLOTMAP_DEVICE int slice() { return (threadIdx.x - kWarpSize) / kLeaves; }
   SLOTMAP_DEVICE bool has(int chunk) const {
     return first_column_ + chunk * kChunkColumns < p_.hidden;
   }
@@ -102,11 +109,6 @@ class TokenCollapse {
     if (has(chunk)) store(first_leaf + chunk * kChunkColumns, leaf);
   }
 
-  static SLOTMAP_DEVICE float* slice_sums() {
-    __shared__ __align__(16) float sums[kMaxSlices];
-    return sums;
-  }
-
   // The gain arrives while the squares are added.
   template <class W>
   SLOTMAP_DEVICE void normalize(Leaves& leaves) const {
@@ -118,10 +120,11 @@ class TokenCollapse {
       squares.add(leaves[chunk]);
     }
     const float total = squares.total();
-    if (threadIdx.x % kLeaves == 0) slice_sums()[slice()] = total;
-    __syncthreads();
-    const float inverse = inverse_rms(sum_of_slices(slice_sums(), blockDim.x / kLeaves), p_.hidden,
-                                      p_.config.norm_eps);
+    const int threads = blockDim.x - kWarpSize;
+    if (threadIdx.x % kLeaves == 0) shared_.slice_sums[slice()] = total;
+    ptx::sync_roles</*kBarrier=*/2>(threads);
+    const float inverse = inverse_rms(sum_of_slices(shared_.slice_sums, threads / kLeaves),
+                                      p_.hidden, p_.config.norm_eps);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       leaves[chunk] = normalized(leaves[chunk], inverse, widen(gain[chunk]));
@@ -129,22 +132,25 @@ class TokenCollapse {
   }
 
   const CollapseParams& p_;
+  CollapseShared& shared_;
   const int token_, first_column_;
 };
 
 // As many CTAs an SM as leave a thread the registers to have all its loads in flight.
-template <class T, int kChunks>
-constexpr int kCollapseCtas = 256 / round_up<int>(kChunks * sizeof(T) * kLeafColumns + 32, 8);
+template <class T>
+constexpr int min_collapse_ctas(int chunks) {
+  const int words = chunks * sizeof(T) * kLeafColumns * kTunedStreams / 4;
+  return 1 + (words <= 80) + (words <= 48) + (words <= 32);
+}
 
 template <class T, int kChunks>
-__global__ __launch_bounds__(kCollapseThreads, kCollapseCtas<T, kChunks>) void collapse_kernel(
+__global__ __launch_bounds__(kCollapseThreads, min_collapse_ctas<T>(kChunks)) void collapse_kernel(
     const __grid_constant__ CollapseParams p) {
-  const int group = gridDim.y - 1 - blockIdx.y;  // last to first: those are still in L2
-  const int member = static_cast<int>(blockIdx.x) - p.finishes;
-  if (member < 0) return finish<kTunedStreams>(p, kTunedStreams, group);
-  const int token = group * (blockDim.x / kWarpSize) + member;
-  if (token >= p.partials.num_tokens) return ptx::wait_for_predecessor();
-  TokenCollapse<T, kChunks>(p, token).run();
+  __shared__ CollapseShared shared;
+  const int token = gridDim.x - 1 - blockIdx.x;  // last to first: those are still in L2
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
+  if (warp == 0) return make_mixes(p, token, shared);
+  TokenCollapse<T, kChunks>(p, token, shared).run();
 }
 
 }  // namespace slotmap::mhc::projection

@@ -11,61 +11,37 @@ struct FinishParams : Params {
   bool releases;  // the next kernel, early
 };
 
-// Adds kMaxSpans pieces of one statistic. kSharers lanes, evenly spaced over the warp, share them.
-template <int kMostStreams, int kSharers>
-class PieceReader {
-  static constexpr int kLoads = kMaxSpans / kSharers, kSpacing = kWarpSize / kSharers;
-
- public:
-  SLOTMAP_DEVICE PieceReader(const Partials& partials, int token, int stat, int first_piece = 0) {
-    const int own = first_piece + threadIdx.x % kWarpSize / kSpacing * kLoads;
-    first_ = partials.at(token, own, stat);
-    count_ = partials.num_pieces - own;
-  }
-
-  SLOTMAP_DEVICE Floats<kLoads> read() const {
-    Floats<kLoads> pieces;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      pieces[i] = i < count_ ? first_[i * Partials::stride_for(kMostStreams)] : 0.f;
-    }
-    return pieces;
-  }
-
-  static SLOTMAP_DEVICE float sum(const Floats<kLoads>& pieces) {
-    return lane_sum<kWarpSize, kSpacing>(pairwise_sum<kLoads>([&](int i) { return pieces[i]; }));
-  }
-
- private:
-  const float* first_;
-  int count_;
-};
-
-// A lane adds one statistic, or three if there may be eight streams. The kernel ahead is the pass's
-// first. It has had its wait, so the weights can be read at once.
+// The kernel ahead is the pass's first. It has had its wait, so the weights can be read at once.
 template <int kLanes>
-SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
-  constexpr int kRounds = ceil_div(Partials::stride_for(kLanes), kWarpSize);
-  const int lane = threadIdx.x % kWarpSize;
-  const int token = __shfl_sync(kFullMask, (cta * blockDim.x + threadIdx.x) / kWarpSize, 0);
+SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int num_streams) {
   ptx::see_past_predecessor();
   const Coefficients<kLanes> coefficients(p, num_streams);
   ptx::wait_for_predecessor();
   if (p.releases) ptx::start_successor();
-  if (token >= p.partials.num_tokens) return;
+  return coefficients;
+}
 
+// A lane adds the pieces of one statistic, or of three if there may be eight streams.
+template <int kLanes>
+SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes>& coefficients,
+                                int token) {
+  constexpr int kStride = Partials::stride_for(kLanes), kRounds = ceil_div(kStride, kWarpSize);
   Floats<kRounds> totals{};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const int stat = round * kWarpSize + lane;
+    const int stat = round * kWarpSize + threadIdx.x % kWarpSize;
+    const float* from = p.partials.at(token, 0, min(stat, p.num_stats() - 1));
 #pragma unroll 1
-    for (int first = 0; first < p.partials.num_pieces; first += kMaxSpans) {
-      const PieceReader<kLanes, 1> reader(p.partials, token, min(stat, p.num_stats() - 1), first);
-      totals[round] += reader.sum(reader.read());
+    for (int left = p.partials.num_pieces; left > 0;
+         left -= kMaxSpans, from += kMaxSpans * kStride) {
+      Floats<kMaxSpans> pieces;
+#pragma unroll
+      for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < left ? from[i * kStride] : 0.f;
+      totals[round] += pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
     }
     if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
   }
-  const auto logits = coefficients.logits([&](int stat) {
+  return coefficients.logits([&](int stat) {
     float value = __shfl_sync(kFullMask, totals[0], stat);
 #pragma unroll
     for (int round = 1; round < kRounds; ++round) {
@@ -74,7 +50,6 @@ SLOTMAP_DEVICE void finish(const FinishParams& p, int num_streams, int cta) {
     }
     return value;
   });
-  coefficients.finish(logits, token, lane < kLanes);
 }
 
 constexpr int kFinishWarps = 8;
@@ -82,7 +57,10 @@ constexpr int kFinishWarps = 8;
 template <int kLanes>
 __global__ __launch_bounds__(kFinishWarps* kWarpSize,
                              1) void finish_kernel(const __grid_constant__ FinishParams p) {
-  finish<kLanes>(p, p.num_streams, blockIdx.x);
+  const int token = __shfl_sync(kFullMask, (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize, 0);
+  const auto coefficients = await_partials<kLanes>(p, p.num_streams);
+  if (token >= p.partials.num_tokens) return;
+  coefficients.finish(read_logits(p, coefficients, token), token, threadIdx.x % kWarpSize < kLanes);
 }
 
 }  // namespace slotmap::mhc::projection

@@ -11,8 +11,6 @@
 namespace slotmap::mhc::projection {
 namespace {
 
-constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows and pieces in an int
-
 using Kernel = void (*)(PassParams);
 
 struct SpanVariant {
@@ -69,12 +67,6 @@ int stride(const Params& params) {
   return Partials::stride_for(is_narrow(params) ? kTunedStreams : kMaxStreams);
 }
 
-// One wave, since each further CTA would load its weights again: the fewest shares that need no
-// more rounds than all that fit.
-int count_shares(int tiles, int ctas_a_share, int most_sms) {
-  return ceil_div(tiles, ceil_div(tiles, std::max(most_sms / ctas_a_share, 1)));
-}
-
 // Shared memory that keeps a kernel to so many CTAs an SM. One that starts early would pile up on
 // the few SMs that are idle then, and wait for their share of L2's bandwidth.
 size_t ballast_bytes(int ctas_per_sm, const Gpu& gpu) {
@@ -101,7 +93,7 @@ void launch_spans(PassParams p, int most_sms, const StreamGuard& on) {
   const SpanVariant& variant = variant_for(p);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   const int blocks = ceil_div(p.num_mixes, kBlockMixes);
-  const int shares = count_shares(tiles, spans, most_sms), rounds = ceil_div(tiles, shares);
+  const int shares = count_shares(tiles, most_sms / spans), rounds = ceil_div(tiles, shares);
   p.depth = rounds == 1 ? kShallowRing : variant.deepest_ring(gpu);
   slotmap::launch(variant.kernel,
                   {.grid = dim3(spans, shares),
@@ -113,10 +105,11 @@ void launch_spans(PassParams p, int most_sms, const StreamGuard& on) {
 void launch_segments(const PassParams& p, int most_sms, const StreamGuard& on) {
   const int segments = p.partials.num_pieces, groups = ceil_div(p.num_mixes, kTileMixes);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
-  slotmap::launch(kSegmentKernels[static_cast<int>(p.dtype)][p.projection_size % kLaneColumns == 0],
-                  {.grid = dim3(segments, count_shares(tiles, segments * groups, most_sms), groups),
-                   .block = kSegmentThreads},
-                  on, p);
+  slotmap::launch(
+      kSegmentKernels[static_cast<int>(p.dtype)][p.projection_size % kLaneColumns == 0],
+      {.grid = dim3(segments, count_shares(tiles, most_sms / (segments * groups)), groups),
+       .block = kSegmentThreads},
+      on, p);
 }
 
 }  // namespace
@@ -146,8 +139,17 @@ int64_t scratch_floats(const Params& params) {
 
 Partials launch_partials(const Params& params, float* scratch, int most_sms,
                          const StreamGuard& on) {
-  const PassParams p{
-      params, {scratch, static_cast<int>(params.num_tokens), count_pieces(params), stride(params)}};
+  Partials partials{scratch, static_cast<int>(params.num_tokens), count_pieces(params),
+                    stride(params)};
+  partials.pitch = partials.num_pieces * partials.stride;
+  if (!scratch) {
+    static_assert(
+        Partials::stride_for(kTunedStreams) * sizeof(float) <= kChunkColumns * sizeof(bf16),
+        "a piece must fit in the columns that it is of");
+    partials.data = static_cast<float*>(params.layer_input);
+    partials.pitch = params.hidden * size_of(params.dtype) / sizeof(float);
+  }
+  const PassParams p{params, partials};
   is_sliced(params) ? launch_spans(p, most_sms, on) : launch_segments(p, most_sms, on);
   return p.partials;
 }
@@ -163,17 +165,15 @@ void launch_finish(const Params& params, const Partials& partials, bool is_last,
 
 void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
                      const StreamGuard& on) {
-  const int threads = count_slices(params.hidden) * kLeaves;
-  const bool finishes = mixes != Mixes::kElsewhere;
-  const int group = std::min(threads / kWarpSize, partials.num_tokens);
-  const dim3 grid(finishes + group, ceil_div(partials.num_tokens, group));
-  const int ctas_per_sm = ceil_div<int>(grid.x * grid.y, on.gpu().num_sms);
+  const int ctas_per_sm = ceil_div(partials.num_tokens, on.gpu().num_sms);
+  CollapseParams p{{params.after_post(), partials, /*releases=*/mixes != Mixes::kLast},
+                   /*finishes=*/mixes != Mixes::kElsewhere};
+  if (!p.finishes) p.stats = nullptr;
   slotmap::launch(variant_for(params).collapse,
-                  {.grid = grid,
-                   .block = dim3(threads),
+                  {.grid = dim3(partials.num_tokens),
+                   .block = dim3(kWarpSize + count_slices(params.hidden) * kLeaves),
                    .shared_bytes = ctas_per_sm <= 2 ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
-                  on,
-                  CollapseParams{{params.after_post(), partials, mixes != Mixes::kLast}, finishes});
+                  on, p);
 }
 
 }  // namespace slotmap::mhc::projection

@@ -230,7 +230,7 @@ class Multiplier : SpanCta<T, kSteps> {
         (threadIdx.x % 16 == stat) & (stat == kSquaresStat ? kWithSquares : mix < p.num_mixes);
     float* const terms = ptx::at_hand(&shared.stats[0][block_][0][row][stat]);
     float* total = p.partials.at(Cta::first_token() + row, blockIdx.x, kFirstMixStat + mix);
-    const int total_stride = Cta::stride() * p.partials.num_pieces * p.partials.stride;
+    const int total_stride = Cta::stride() * p.partials.pitch;
     const int last_tile = adds ? p.partials.num_tokens - row - 1 : -1;
 
     Cta::meet();

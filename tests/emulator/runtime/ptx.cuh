@@ -68,9 +68,15 @@ void wait_for_copy_groups() {
   }
 }
 
-inline void sync_roles(int threads) {
+template <int kBarrier = 1>
+void sync_roles(int threads) {
+  thread->cta->barriers[kBarrier].expected = threads;
+  thread->cta->barriers[kBarrier].sync();
+}
+
+inline void signal_roles(int threads) {
   thread->cta->barriers[1].expected = threads;
-  thread->cta->barriers[1].sync();
+  thread->cta->barriers[1].arrive();
 }
 
 template <class T>
