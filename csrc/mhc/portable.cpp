@@ -59,7 +59,8 @@ void launch(const Params& params, const Resources& with) {
 }
 
 bool can_fork(const Params& params) {
-  return projection::can_fuse(params) && projection::tokens_per_pass(params) == params.num_tokens;
+  return params.fn.data && (params.collapse != Collapse::kOwn || projection::can_fuse(params)) &&
+         projection::tokens_per_pass(params) == params.num_tokens;
 }
 
 void launch_with_projection_forked(const Params& params, const Resources& with) {

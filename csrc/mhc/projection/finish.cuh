@@ -21,6 +21,14 @@ SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int nu
   return coefficients;
 }
 
+template <int kStride>
+SLOTMAP_DEVICE float add_pieces(const float* first, int count) {
+  Floats<kMaxSpans> pieces;
+#pragma unroll
+  for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < count ? first[i * kStride] : 0.f;
+  return pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
+}
+
 // A lane adds the pieces of one statistic, or of three if there may be eight streams.
 template <int kLanes>
 SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes>& coefficients,
@@ -34,10 +42,9 @@ SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes
 #pragma unroll 1
     for (int left = p.partials.num_pieces; left > 0;
          left -= kMaxSpans, from += kMaxSpans * kStride) {
-      Floats<kMaxSpans> pieces;
-#pragma unroll
-      for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < left ? from[i * kStride] : 0.f;
-      totals[round] += pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
+      // The published models have them all, and then no load needs a test.
+      totals[round] += left >= kMaxSpans ? add_pieces<kStride>(from, kMaxSpans)
+                                         : add_pieces<kStride>(from, left);
     }
     if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
   }
