@@ -1,5 +1,6 @@
 """The two clocks that every benchmark uses, and the floors and a description of the machine."""
 
+import functools
 import importlib.metadata
 import itertools
 import statistics
@@ -17,6 +18,11 @@ Call = Callable[[int], object]
 
 def graph_us(call: Call, calls: int = 32, repeats: int = 9) -> float:
     """Median GPU microseconds per `call(i)`, when `calls` of them replay as one CUDA graph."""
+    graph = _capture(call, calls)
+    return statistics.median(replay_us(graph) for _ in range(repeats)) / calls
+
+
+def _capture(call: Call, calls: int) -> torch.cuda.CUDAGraph:
     call(0)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -26,7 +32,19 @@ def graph_us(call: Call, calls: int = 32, repeats: int = 9) -> float:
         for i in range(calls):
             call(i)
         graph.capture_end()
-    return statistics.median(replay_us(graph) for _ in range(repeats)) / calls
+    return graph
+
+
+@functools.cache
+def _tiny_kernels(calls: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    one = torch.zeros(1, device="cuda")
+    return _capture(lambda _: one.add_(1), calls), one
+
+
+def tiny_kernel_us(calls: int = 100) -> float:
+    """In a graph. An H100 moves between about 1.0 and 1.2, and stays at each for seconds."""
+    graph, _ = _tiny_kernels(calls)
+    return statistics.median(replay_us(graph) for _ in range(3)) / calls
 
 
 def eager_us(call: Call, calls: int = 200, repeats: int = 7) -> float:
@@ -44,12 +62,12 @@ def eager_us(call: Call, calls: int = 200, repeats: int = 7) -> float:
 
 def floors() -> dict[str, float]:
     """What no kernel beats here: the bandwidth of a plain stream, and the time of a tiny kernel."""
-    one, large = torch.zeros(1, device="cuda"), torch.zeros(2, 2**28, device="cuda")
+    large = torch.zeros(2, 2**28, device="cuda")
     # A kernel, since a graph gives copy_ to the slower copy engine.
     stream_us = graph_us(lambda _: torch.neg(large[0], out=large[1]), calls=4)
     return {
         "bytes_per_us": round(large.nbytes / stream_us),
-        "tiny_kernel_us": round(graph_us(lambda _: one.add_(1)), 2),
+        "tiny_kernel_us": round(tiny_kernel_us(), 2),
     }
 
 

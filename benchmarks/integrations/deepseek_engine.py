@@ -15,11 +15,12 @@ import torch
 
 from benchmarks.integrations import step_trace
 from benchmarks.integrations.deepseek_models import MODELS, VOCABULARY, randomize
+from benchmarks.timing import tiny_kernel_us
 
 BATCHES = (1, 8, 32, 128)
 PREFILL = 4096
 CONTEXT = 2048  # enough to fill the indexer's top 512
-REPLAYS = 200
+REPLAYS = 20
 
 SETTINGS = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
@@ -84,6 +85,7 @@ class Engine:
         [self.runner] = self.llm.collective_rpc(lambda worker: worker.model_runner)
         self._prefill()
         self.start_s = time.perf_counter() - started
+        self._graphs = self._decode_graphs()
 
     def _prefill(self) -> None:
         self.llm.generate([_prompt(0, PREFILL)], _greedy(max_tokens=1), use_tqdm=False)
@@ -121,7 +123,7 @@ class Engine:
         del manager.run_fullgraph
         engine.abort_request(running)
 
-    def _prefill_us(self) -> float:
+    def prefill_us(self) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def before(*_: Any) -> None:
@@ -146,13 +148,18 @@ class Engine:
             "logprobs_alone": [value for one in prompts for value in self._logprobs([one])],
         }
         list(self._decode_graphs())
+        tiny_kernel_us()
         torch.cuda.synchronize()
         return observed
 
-    def measure(self) -> dict[str, float]:
-        """GPU microseconds: of a decode step at each batch size, and of the prefill."""
-        times = {batch: _replay_us(graph) for batch, graph in self._decode_graphs()}
-        return times | {"prefill": statistics.median(self._prefill_us() for _ in range(5))}
+    def next_batch(self) -> str | None:
+        """Goes on to the next size of decode batch, and returns it, or None after the last."""
+        batch, self._graph = next(self._graphs, (None, None))
+        return batch
+
+    def step_us(self) -> tuple[float, float, float]:
+        """A step of that batch, between two readings of how fast the GPU is launching kernels."""
+        return tiny_kernel_us(), _replay_us(self._graph), tiny_kernel_us()
 
     def profile(self, stem: Path) -> dict[str, Any]:
         steps = {
@@ -167,7 +174,7 @@ class Engine:
 
 def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for _ in range(REPLAYS // 4):  # raises the clocks, and puts the host ahead of the GPU
+    for _ in range(REPLAYS // 2):  # raises the clocks, and puts the host ahead of the GPU
         graph.replay()
     for event in events:
         graph.replay()

@@ -26,7 +26,8 @@ from benchmarks.integrations.engine_process import EngineFailed, EngineProcess
 from benchmarks.timing import machine
 
 SIDES = ("vllm", "slotmap")
-ROUNDS = 3
+ROUNDS, MOST_ROUNDS, PREFILLS = 9, 90, 7
+MOST_DRIFT = 1.06  # of a tiny kernel's time within a round
 MOST_GAP = 2.0  # as a multiple of vLLM's own
 CACHES = (
     "TILELANG_CACHE_DIR",
@@ -56,13 +57,32 @@ def observe(pair: Pair, patience_s: float) -> Result:
     }
 
 
+def time_step(pair: Pair) -> dict[str, float]:
+    """Times both sides in turn, and returns the round with the median speed-up.
+
+    A change in how fast the GPU launches kernels moves a step by more than the plugin does. So a
+    round counts only if that held steady.
+    """
+    steady = []
+    for _ in range(MOST_ROUNDS):
+        before, steps, after = zip(*(pair[side].call("step_us") for side in SIDES), strict=True)
+        tiny = before + after
+        if max(tiny) <= MOST_DRIFT * min(tiny):
+            steady.append(dict(zip(SIDES, steps, strict=True), tiny_kernel=statistics.fmean(tiny)))
+        if len(steady) == ROUNDS:
+            return sorted(steady, key=lambda us: us["vllm"] / us["slotmap"])[ROUNDS // 2]
+    raise EngineFailed(f"the GPU held steady in only {len(steady)} of {MOST_ROUNDS} rounds")
+
+
 def measure(pair: Pair, result: Result, stem: Path) -> None:
-    rounds = [{side: pair[side].call("measure") for side in SIDES} for _ in range(ROUNDS)]
+    times = {}
+    while batch := {side: pair[side].call("next_batch") for side in SIDES}["vllm"]:
+        times[batch] = time_step(pair)
+    result["tiny_kernel_us"] = {batch: round(us["tiny_kernel"], 2) for batch, us in times.items()}
+    prefills = [{side: pair[side].call("prefill_us") for side in SIDES} for _ in range(PREFILLS)]
+    times["prefill"] = {side: statistics.median(us[side] for us in prefills) for side in SIDES}
     for side in SIDES:
-        result[side]["us"] = {
-            step: round(statistics.median(r[side][step] for r in rounds), 1)
-            for step in rounds[0][side]
-        }
+        result[side]["us"] = {step: round(us[side], 1) for step, us in times.items()}
         result[side] |= pair[side].call("profile", Path(f"{stem}-{side}"))
 
 
@@ -100,6 +120,8 @@ def tabulate(results: dict[str, Result]) -> Iterator[str]:
                 for batch in batches
             ]
             yield f"| | {part} | {' | '.join(cells)} | |"
+        tiny = [str(result["tiny_kernel_us"][batch]) for batch in batches]
+        yield f"| | a tiny kernel | {' | '.join(tiny)} | |"
     yield ""
     for model, result in results.items():
         gap, noise = result["logprob_gap"], result["logprob_noise"]

@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,6 +64,7 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
             answers = {"tables_from": side, "logprobs": [-1.0, -2.0 - 0.1 * plugin]}
             answers |= {"kernel": f"{side}::mhc::boundary"}
             self.answers, self.step_us = answers | (changes if plugin else {}), 110 - 10 * plugin
+            self.batches = map(str, vllm_deepseek.BATCHES)
             self.ask = self.close = lambda *args: None
 
         def answer(self, patience_s):
@@ -72,8 +74,12 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
 
         def call(self, method, *args):
             batches = [str(batch) for batch in vllm_deepseek.BATCHES]
-            if method == "measure":
-                return dict.fromkeys([*batches, "prefill"], self.step_us)
+            if method == "next_batch":
+                return next(self.batches, None)
+            if method == "step_us":
+                return 1.0, self.step_us, self.answers.get("tiny_kernel_us", 1.0)
+            if method == "prefill_us":
+                return self.step_us
             return {
                 "parts_us": {batch: {"idle": 5} for batch in batches},
                 "kernels": {batch: [{"name": self.answers["kernel"]}] for batch in batches},
@@ -92,6 +98,16 @@ def test_a_model_that_agrees_gets_its_figures(monkeypatch, tmp_path):
     assert lines[-1] == "v4: the first token came after 9 → 9 s."
 
 
+def test_a_round_counts_only_if_both_sides_launch_kernels_equally_fast():
+    def engine(readings):
+        return SimpleNamespace(call=lambda method: readings.pop(0))
+
+    stock = engine([(1.2, 115, 1.2)] * 20 + [(1.0, 100 + i, 1.0) for i in range(9)])
+    ours = engine([(1.0, 100, 1.0)] * 29)
+    chosen = vllm_deepseek.time_step({"vllm": stock, "slotmap": ours})
+    assert chosen == {"vllm": 104, "slotmap": 100, "tiny_kernel": 1.0}
+
+
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
@@ -99,6 +115,7 @@ def test_a_model_that_agrees_gets_its_figures(monkeypatch, tmp_path):
         ({"logprobs": [-1.0, float("nan")]}, "gap of nan"),
         ({"tables_from": "vllm"}, "each class of block tables is live"),
         ({"kernel": "mhc_tilelang"}, "slotmap's mHC kernels run"),
+        ({"tiny_kernel_us": 1.2}, "held steady in only 0 of 90 rounds"),
         ({"error": "it fell over"}, "v4: it fell over"),
     ],
 )
