@@ -144,8 +144,9 @@ SLOTMAP_DEVICE void sync_roles(int threads) {
 }
 
 // Counts towards sync_roles(), and does not wait.
+template <int kBarrier>
 SLOTMAP_DEVICE void signal_roles(int threads) {
-  asm volatile("barrier.arrive 1, %0;" ::"r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
 // Hides how an address in global memory was computed. Where nvcc 13.0 can rewrite the sum, it may

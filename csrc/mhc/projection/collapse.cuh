@@ -21,12 +21,16 @@ struct alignas(16) CollapseShared {
   float pre_mix[kTunedStreams], slice_sums[kMaxSlices];
 };
 
+// The CTA's barriers. The streams take half a microsecond to reach an SM, so the sums go first.
+constexpr int kSumsRequested = 1, kSumsRead = 2, kSquaresReady = 3;
+
 SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShared& shared) {
   const auto coefficients = await_partials<kTunedStreams>(p, kTunedStreams);
-  const auto logits = read_logits(p, coefficients, token);
+  const auto logits =
+      read_logits(p, coefficients, token, [] { ptx::signal_roles<kSumsRequested>(blockDim.x); });
   const bool is_live = threadIdx.x < kTunedStreams;
   if (is_live) shared.pre_mix[threadIdx.x] = coefficients.pre_mix(logits);
-  ptx::signal_roles(blockDim.x);
+  ptx::signal_roles<kSumsRead>(blockDim.x);
   if (p.finishes) coefficients.finish(logits, token, is_live);
 }
 
@@ -50,10 +54,11 @@ class TokenCollapse {
     ptx::wait_for_predecessor();
     if (p_.releases) ptx::start_successor();
 
+    ptx::sync_roles<kSumsRequested>(blockDim.x);
     Streams streams[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) streams[chunk] = read_streams(chunk);
-    ptx::sync_roles(blockDim.x);
+    ptx::sync_roles<kSumsRead>(blockDim.x);
     if (!p_.pre_mix) mix = read_mix<kTunedStreams>(shared_.pre_mix, 0);
 
     Leaves collapsed;
@@ -122,7 +127,7 @@ class TokenCollapse {
     const float total = squares.total();
     const int threads = blockDim.x - kWarpSize;
     if (threadIdx.x % kLeaves == 0) shared_.slice_sums[slice()] = total;
-    ptx::sync_roles</*kBarrier=*/2>(threads);
+    ptx::sync_roles<kSquaresReady>(threads);
     const float inverse = inverse_rms(sum_of_slices(shared_.slice_sums, threads / kLeaves),
                                       p_.hidden, p_.config.norm_eps);
 #pragma unroll

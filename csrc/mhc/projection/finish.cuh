@@ -21,18 +21,11 @@ SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int nu
   return coefficients;
 }
 
-template <int kStride>
-SLOTMAP_DEVICE float add_pieces(const float* first, int count) {
-  Floats<kMaxSpans> pieces;
-#pragma unroll
-  for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < count ? first[i * kStride] : 0.f;
-  return pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
-}
-
-// A lane adds the pieces of one statistic, or of three if there may be eight streams.
-template <int kLanes>
+// A lane adds the pieces of one statistic, or of three if there may be eight streams. Calls
+// meanwhile() whenever a batch of them is on its way, which for a sliced pass is once.
+template <int kLanes, class Meanwhile>
 SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes>& coefficients,
-                                int token) {
+                                int token, Meanwhile meanwhile) {
   constexpr int kStride = Partials::stride_for(kLanes), kRounds = ceil_div(kStride, kWarpSize);
   Floats<kRounds> totals{};
 #pragma unroll
@@ -42,9 +35,15 @@ SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes
 #pragma unroll 1
     for (int left = p.partials.num_pieces; left > 0;
          left -= kMaxSpans, from += kMaxSpans * kStride) {
-      // The published models have them all, and then no load needs a test.
-      totals[round] += left >= kMaxSpans ? add_pieces<kStride>(from, kMaxSpans)
-                                         : add_pieces<kStride>(from, left);
+      Floats<kMaxSpans> pieces;
+      // With meanwhile() behind the branch, ptxas would move the sum, and its wait, ahead of it.
+      const auto read = [&](int count) {
+#pragma unroll
+        for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < count ? from[i * kStride] : 0.f;
+        meanwhile();
+      };
+      left >= kMaxSpans ? read(kMaxSpans) : read(left);  // the usual case needs no tests
+      totals[round] += pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
     }
     if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
   }
@@ -67,7 +66,8 @@ __global__ __launch_bounds__(kFinishWarps* kWarpSize,
   const int token = __shfl_sync(kFullMask, (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize, 0);
   const auto coefficients = await_partials<kLanes>(p, p.num_streams);
   if (token >= p.partials.num_tokens) return;
-  coefficients.finish(read_logits(p, coefficients, token), token, threadIdx.x % kWarpSize < kLanes);
+  const auto logits = read_logits(p, coefficients, token, [] {});
+  coefficients.finish(logits, token, threadIdx.x % kWarpSize < kLanes);
 }
 
 }  // namespace slotmap::mhc::projection

@@ -74,9 +74,10 @@ void sync_roles(int threads) {
   thread->cta->barriers[kBarrier].sync();
 }
 
-inline void signal_roles(int threads) {
-  thread->cta->barriers[1].expected = threads;
-  thread->cta->barriers[1].arrive();
+template <int kBarrier>
+void signal_roles(int threads) {
+  thread->cta->barriers[kBarrier].expected = threads;
+  thread->cta->barriers[kBarrier].arrive();
 }
 
 template <class T>
