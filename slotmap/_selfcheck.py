@@ -67,9 +67,9 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
         yield Outcome(f"mHC, {case}, {kernel}", _boundary_is_right(got, *arguments))
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
-        for pre_mix in ("own", "first"):
-            is_right = _side_stream_changes_nothing(_CASES[0].arguments(device), pre_mix)
-            yield Outcome(f"mHC, {_CASES[0]}, {_C.mhc_last_kernel()}", is_right)
+        for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first"), (_CASES[2], "first")):
+            is_right = _side_stream_changes_nothing(case.arguments(device), pre_mix)
+            yield Outcome(f"mHC, {case}, {_C.mhc_last_kernel()}", is_right)
 
 
 def _slots_are_right(device: torch.device) -> bool:

@@ -45,19 +45,18 @@ void describe(Call& call) {
 
 // torch hands freed memory out again at once, unless it knows each stream that may be using it.
 void keep_for(py::handle stream, const Call& call, const Tensor& scratch, Side side) {
-  const auto keep = [&](const Tensor& tensor) {
-    if (tensor) tensor.object().attr("record_stream")(stream);
+  const auto keep = [&](std::initializer_list<Id> ids) {
+    for (const Id id : ids) {
+      if (call.tensors[id]) call.tensors[id].object().attr("record_stream")(stream);
+    }
   };
-  keep(scratch);
-  for (const Id id : {Id("scale"), Id("base"), Id("new_pre_mix"), Id("new_post_mix"),
-                      Id("new_comb_mix"), Id("stats")}) {
-    keep(call.tensors[id]);
-  }
+  scratch.object().attr("record_stream")(stream);
+  keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
+  if (side == Side::kPosts) keep({"fn", "x", "residual", "post_mix", "comb_mix"});
   if (side != Side::kProjects) return;
-  keep(call.tensors["fn"]);
-  keep(call.params.projection_input ? call.tensors["projection_input"]
-       : call.params.x              ? call.tensors["new_residual"]
-                                    : call.tensors["residual"]);
+  keep({"fn", call.params.projection_input ? Id("projection_input")
+              : call.params.x              ? Id("new_residual")
+                                           : Id("residual")});
 }
 
 // Returns whether it forked onto `side`, which may be null.
@@ -92,7 +91,10 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
   if (!device.is_cuda()) return py::none();
   const StreamGuard on = current_stream(device);
   std::optional<StreamGuard> side;
-  if (!side_stream.is_none()) side.emplace(on.gpu(), read_stream(name_, side_stream, device));
+  if (!side_stream.is_none()) {
+    // A kernel that started early there would hold an SM that the sublayer wants.
+    side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*is_urgent=*/false);
+  }
 
   const bool writes_out = out && can_write_directly(out, tensors);
   if (writes_out) tensors["new_residual"] = out;

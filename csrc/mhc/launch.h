@@ -82,7 +82,8 @@ namespace portable {
 int64_t scratch_floats(const Params& params);
 void launch(const Params& params, const Resources& with);
 bool can_fork(const Params& params);
-void launch_with_projection_forked(const Params& params, const Resources& with);  // not for kOwn
+void launch_with_post_forked(const Params& params, const Resources& with);
+void launch_with_projection_forked(const Params& params, const Resources& with);
 void launch_with_finish_forked(const Params& params, const Resources& with);
 }  // namespace portable
 

@@ -22,6 +22,11 @@ projection::Partials post_and_project(const Params& params, const Resources& wit
   return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
+void project_on_side(const Params& params, const Resources& with) {
+  const auto partials = projection::launch_partials(params, with.scratch, kSideSms, *with.side);
+  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
+}
+
 bool ends_in_collapse_kernel(const Params& params) {
   return projection::can_fuse(params) && params.layer_input;
 }
@@ -59,17 +64,22 @@ void launch(const Params& params, const Resources& with) {
 }
 
 bool can_fork(const Params& params) {
-  return params.fn.data && (params.collapse != Collapse::kOwn || projection::can_fuse(params)) &&
-         projection::tokens_per_pass(params) == params.num_tokens;
+  return params.fn.data && projection::tokens_per_pass(params) == params.num_tokens;
+}
+
+void launch_with_post_forked(const Params& params, const Resources& with) {
+  fork(with.on, *with.side);
+  elementwise::launch(params, with.on);
+  Params again = params;
+  again.new_residual = nullptr;
+  project_on_side(again, with);
 }
 
 void launch_with_projection_forked(const Params& params, const Resources& with) {
   if (!params.x) fork(with.on, *with.side);
   elementwise::launch(params, with.on);
   if (params.x) fork(with.on, *with.side);
-  const auto partials =
-      projection::launch_partials(params.after_post(), with.scratch, kSideSms, *with.side);
-  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
+  project_on_side(params.after_post(), with);
 }
 
 void launch_with_finish_forked(const Params& params, const Resources& with) {

@@ -23,6 +23,18 @@ constexpr Kernel kKernels[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { elementwise::launch(p, with.on); }},
 
+    // The side stream runs the post step a second time, and is done before the sublayer's matmul.
+    {.name = "post forked",
+     .can_serve =
+         [](const Params& p, const StreamGuard&) {
+           return portable::can_fork(p) && p.collapse != Collapse::kOwn &&
+                  projection::can_fuse(p) && p.x && p.new_residual != p.residual;
+         },
+     .max_tokens = 32,
+     .side = Side::kPosts,
+     .scratch_floats = projection::scratch_floats,
+     .launch = portable::launch_with_post_forked},
+
     {.name = "projection forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
@@ -37,7 +49,7 @@ constexpr Kernel kKernels[] = {
     {.name = "finish forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) && p.collapse == Collapse::kOwn;
+           return portable::can_fork(p) && p.collapse == Collapse::kOwn && projection::can_fuse(p);
          },
      .max_tokens = 256,
      .side = Side::kFinishes,

@@ -7,8 +7,8 @@
 
 namespace slotmap::mhc {
 
-// What a kernel leaves to the side stream.
-enum class Side { kIdle, kFinishes, kProjects };
+// How much of a call the side stream runs: each includes the one before.
+enum class Side { kIdle, kFinishes, kProjects, kPosts };
 
 // One way to run a call, in one launch or several. All that can serve a call give the same bits.
 struct Kernel {

@@ -43,7 +43,7 @@ const Gpu& find_gpu(int index);
 // Makes a GPU current for this thread while it lives, and names a stream on it.
 class StreamGuard {
  public:
-  StreamGuard(const Gpu& gpu, cudaStream_t stream);
+  StreamGuard(const Gpu& gpu, cudaStream_t stream, bool is_urgent = true);
   ~StreamGuard();
   StreamGuard(const StreamGuard&) = delete;
   StreamGuard& operator=(const StreamGuard&) = delete;
@@ -51,10 +51,13 @@ class StreamGuard {
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t handle() const { return stream_; }
   bool is_capturing() const;
+  // Whether kernels are launched so that they can start before the one ahead has ended.
+  bool starts_early() const { return is_urgent_ && gpu_.has_clusters(); }
 
  private:
   const Gpu& gpu_;
   cudaStream_t stream_;
+  bool is_urgent_;
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

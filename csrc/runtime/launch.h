@@ -30,7 +30,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
       attributes_[numAttrs++].val.clusterSchedulingPolicyPreference =
           cudaClusterSchedulingPolicyLoadBalancing;
     }
-    if (on.gpu().has_clusters()) {
+    if (on.starts_early()) {
       attributes_[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes_[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }

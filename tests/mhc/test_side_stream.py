@@ -40,7 +40,15 @@ def copy_of(case):
 @pytest.mark.gpu
 @every_mix
 @pytest.mark.parametrize("op", ["pre", "post_pre", "in place"])
-@pytest.mark.parametrize(("tokens", "hidden"), [small(9, 1088), (1, 4096), (64, 5120), (32, 7168)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden"),
+    [
+        pytest.param(9, 1088, marks=[pytest.mark.emulate, pytest.mark.sanitize]),
+        (1, 4096),
+        (64, 5120),
+        (32, 7168),
+    ],
+)
 def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden, op, form):
     def run(case, **options):
         if op == "pre":
@@ -51,7 +59,8 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     expected = run(copy_of(case))
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else "projection forked")
+    carried = "post forked" if op == "post_pre" and tokens <= 32 else "projection forked"
+    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else carried)
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
@@ -63,12 +72,38 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
 
 
 @pytest.mark.gpu
+@pytest.mark.emulate
+@pytest.mark.sanitize
+@pytest.mark.parametrize("op", ["a first layer", "three streams"])
+def test_a_call_that_is_not_sliced_forks_too(late, op):
+    case = make_case(5, 1088, n=4 if op == "a first layer" else 3)
+
+    def run(**options):
+        if op == "three streams":
+            return copy_of(case).post_pre("carried", **options)
+        x, weights = case.x.clone(), (case.fn[:, :1088].clone(), case.scale, case.base)
+        residual = x.unsqueeze(1).expand(-1, 4, -1)
+        return mhc.pre(residual, *weights, pre_mix="first", projection_input=x, **options)
+
+    expected = run()
+    late.stall()
+    got = run(side_stream=late.stream)
+    assert _C.mhc_last_kernel() == "projection forked"
+    spoilers = [torch.full_like(tensor, torch.nan) for tensor in (*vars(case).values(),) * 2]
+    late.join()
+    del spoilers
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("form", "tokens", "kernel"),
     [
         small("own", 1, "finish forked"),
         small("own", 256, "finish forked"),
-        small("carried", 1, "projection forked"),
+        small("carried", 1, "post forked"),
+        small("first", 32, "post forked"),
+        small("carried", 33, "projection forked"),
         small("first", 128, "projection forked"),
         small("carried", 129, "portable"),
     ],

@@ -153,9 +153,8 @@ class Poster : SpanCta<T, kSteps> {
     const float* const given = in(stage, mixes_);
     __syncwarp();  // other lanes have copied the mixes
     const auto mixes = read_post_mixes<kTunedStreams>(given, given + kTunedStreams, p.comb_mix, 0);
-    // In place alone: our copies take no hint, so L2 would go on keeping a residual that is spent.
-    const auto policy =
-        ptx::CachePolicy::last_out_if(p.residual_stays_in_l2 && p.new_residual == p.residual);
+    const auto policy = ptx::CachePolicy::last_out_if(p.residual_stays_in_l2);
+    const bool stores = p.new_residual != nullptr;  // or another kernel does
     for_each_vector(token, [&](int at, bool exists) {
       std::array<Packed<T, kWidth>, kTunedStreams> streams;
 #pragma unroll
@@ -165,7 +164,7 @@ class Poster : SpanCta<T, kSteps> {
       for (int j = 0; j < kTunedStreams; ++j) {
         T* const out = first_vector(p.new_residual, token * kTunedStreams + j) + at;
         store(held + j * kRows + at, streams[j]);
-        if (exists) store(out, streams[j], policy);
+        if (exists & stores) store(out, streams[j], policy);
       }
     });
   }

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from slotmap import mhc
@@ -24,7 +25,7 @@ def make_config(*constants: Any, **named: Any) -> mhc.Config:
 
 def expand(x: Tensor, hc_mult: int) -> Tensor:
     # Not a view: vLLM's fused all-reduces read the streams, and the next boundary may write them.
-    return x.unsqueeze(1).repeat(1, hc_mult, 1)
+    return torch.stack([x] * hc_mult, 1)  # `repeat` copies one element at a time
 
 
 def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:
