@@ -20,11 +20,11 @@ inline bool evicts_inputs_first(const Params& params, const Gpu& gpu) {
 }
 
 // The next boundary wants the new residual, once a sublayer's weights have streamed through L2. So
-// a small one is stored as the last to go. That boundary overwrites it, or lets it go by the hint
-// above. Without a layer input there may be no next boundary.
+// a small one is stored as the last to go, which holds only within L2's share for persisting lines.
+// Without a layer input there may be no next boundary.
 inline bool residual_stays_in_l2(const Params& params, const Gpu& gpu) {
   const int64_t elements = params.num_tokens * params.num_streams * params.hidden;
-  return params.x && params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes * 0.3;
+  return params.x && params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes / 3;
 }
 
 // Into how many shares to deal the tiles, if so many can run at once. Each share loads the weights,

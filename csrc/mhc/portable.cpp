@@ -7,9 +7,6 @@ namespace {
 
 using projection::Mixes;
 
-// Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
-constexpr int kSideSms = 32;
-
 // Runs the post stage, if there is one, and the first half of the projection.
 projection::Partials post_and_project(const Params& params, const Resources& with) {
   const int sms = with.on.gpu().num_sms;
@@ -22,8 +19,10 @@ projection::Partials post_and_project(const Params& params, const Resources& wit
   return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
+// Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
 void project_on_side(const Params& params, const Resources& with) {
-  const auto partials = projection::launch_partials(params, with.scratch, kSideSms, *with.side);
+  const int sms = params.num_tokens <= 64 ? 32 : 64;
+  const auto partials = projection::launch_partials(params, with.scratch, sms, *with.side);
   projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
 }
 

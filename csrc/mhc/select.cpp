@@ -18,6 +18,11 @@ int hopper_clusters(const Params& p, const StreamGuard& on) {
   return std::min<int>(hopper::max_clusters(p.hidden, on), cluster_limit);
 }
 
+template <int kTokens>
+bool up_to(const Params& p) {
+  return p.num_tokens <= kTokens;
+}
+
 constexpr Kernel kKernels[] = {
     {.name = "elementwise",
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
@@ -30,7 +35,7 @@ constexpr Kernel kKernels[] = {
            return portable::can_fork(p) && p.collapse != Collapse::kOwn &&
                   projection::can_fuse(p) && p.x && p.new_residual != p.residual;
          },
-     .max_tokens = 32,
+     .pays = up_to<32>,
      .side = Side::kPosts,
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_with_post_forked},
@@ -40,30 +45,29 @@ constexpr Kernel kKernels[] = {
          [](const Params& p, const StreamGuard&) {
            return portable::can_fork(p) && p.collapse != Collapse::kOwn;
          },
-     .max_tokens = 128,
+     .pays = up_to<128>,
      .side = Side::kProjects,
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_with_projection_forked},
 
-    // Up to 16 tokens one stream is faster, but not once the caller joins a second.
     {.name = "finish forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
            return portable::can_fork(p) && p.collapse == Collapse::kOwn && projection::can_fuse(p);
          },
-     .max_tokens = 256,
+     .pays = up_to<128>,
      .side = Side::kFinishes,
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_with_finish_forked},
 
     // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
-    // No batch of a decode step may, whatever its op.
+    // No batch of a decode step may, whatever its op. The next row gains more from L2.
     {.name = "hopper",
      .can_serve =
          [](const Params& p, const StreamGuard& on) {
            return hopper::fits(p) && !p.config.shares_gpu && hopper_clusters(p, on) > 0;
          },
-     .min_tokens = 257,
+     .pays = [](const Params& p) { return p.num_tokens > (p.residual_stays_in_l2 ? 512 : 256); },
      .launch =
          [](const Params& p, const Resources& with) {
            hopper::launch(p, hopper_clusters(p, with.on), with.on);
@@ -83,10 +87,8 @@ const Kernel& select_kernel(const Params& params, const StreamGuard& on, bool ha
   };
   const Kernel* chosen = forced;
   if (!chosen || !can_serve(*chosen)) {
-    chosen = std::ranges::find_if(kKernels, [&](const Kernel& kernel) {
-      return kernel.min_tokens <= params.num_tokens && params.num_tokens <= kernel.max_tokens &&
-             can_serve(kernel);
-    });
+    chosen = std::ranges::find_if(
+        kKernels, [&](const Kernel& kernel) { return kernel.pays(params) && can_serve(kernel); });
   }
   last_name = chosen->name;
   return *chosen;

@@ -14,7 +14,7 @@ enum class Side { kIdle, kFinishes, kProjects, kPosts };
 struct Kernel {
   const char* name;
   bool (*can_serve)(const Params&, const StreamGuard&);
-  int64_t min_tokens = 1, max_tokens = INT64_MAX;  // outside these another row is better
+  bool (*pays)(const Params&) = [](const Params&) { return true; };  // or a later row is faster
   Side side;
   int64_t (*scratch_floats)(const Params&);  // or null
   void (*launch)(const Params&, const Resources&);

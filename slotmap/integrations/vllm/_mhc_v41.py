@@ -73,7 +73,7 @@ def pre_delayed(
         rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
     )
     weights = fn, hc_scale, hc_base
-    side = _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream)
+    side = _side_stream.choose(residual, stream)
     mixes: Sequence[Tensor]
     if layer_input is None:
         layer_input, *mixes = mhc.pre(
@@ -120,7 +120,7 @@ def post_pre_delayed(
         pre_mix=_carried(pre_mix),
         norm_weight=norm_weight,
         stream_mean=capture_aux,
-        side_stream=_side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
+        side_stream=_side_stream.choose(residual, stream),
         config=config,
     )
     post_mix, aux = new.post_mix.unsqueeze(-1), _aux(new.stream_mean, x)
@@ -147,7 +147,7 @@ def coefficients(
     if x is not None:
         residual = post(x, residual, post_mix, comb_mix)
     return _coefficients_on(
-        _side_stream.choose(residual, _side_stream.CARRIED_MIX, stream),
+        _side_stream.choose(residual, stream),
         residual,
         (fn, hc_scale, hc_base),
         make_config(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat),

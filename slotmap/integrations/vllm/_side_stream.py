@@ -13,18 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# From benchmarks/mhc/thresholds.py: here a fork gains with a carried mix, and breaks even without.
-OWN_MIX = range(17, 257)
-CARRIED_MIX = range(1, 129)
+MOST_TOKENS = 128  # csrc/mhc/select.cpp forks no larger batch
 
 
-def is_faster(tokens: int, batches: range) -> bool:
+def is_faster(tokens: int) -> bool:
     """Whether to offer slotmap a side stream, which it may still decline.
 
     Outside a graph the host sets the pace, and a fork and a join only add to its work.
     """
     return (
-        tokens in batches
+        0 < tokens <= MOST_TOKENS
         and torch.cuda.is_initialized()
         and torch.cuda.is_current_stream_capturing()
     )
@@ -58,19 +56,17 @@ def _own_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def choose(
-    residual: Tensor, batches: range, offered: torch.cuda.Stream | None = None
-) -> torch.cuda.Stream | None:
+def choose(residual: Tensor, offered: torch.cuda.Stream | None = None) -> torch.cuda.Stream | None:
     """Joins the last boundary, and returns the stream, if any, that this one must fork onto.
 
     A stream that vLLM has `offered` is one that vLLM will join.
     """
     join()
     if offered is not None:
-        if is_faster(len(residual), batches):
+        if is_faster(len(residual)):
             return offered
         offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
-    elif _layer.may_fork and is_faster(len(residual), batches):
+    elif _layer.may_fork and is_faster(len(residual)):
         _layer.unjoined = _own_stream(residual.device)
     return _layer.unjoined
 

@@ -81,9 +81,9 @@ def test_nothing_forks_where_it_is_not_safe(state, step, graphs, device):
 
 
 def test_nothing_forks_where_it_is_not_faster(graphs, device):
-    forks = [count_v4_forks(graphs, device, tokens) for tokens in (16, 17, 256, 257)]
-    assert forks == [0, BOUNDARIES, BOUNDARIES, 0]
-    assert not _side_stream.is_faster(TOKENS, _side_stream.OWN_MIX)  # outside a capture
+    forks = [count_v4_forks(graphs, device, tokens) for tokens in (1, 128, 129)]
+    assert forks == [BOUNDARIES, BOUNDARIES, 0]
+    assert not _side_stream.is_faster(TOKENS)  # outside a capture
 
 
 def test_a_layer_has_joined_when_it_returns(graphs, device):
@@ -108,7 +108,7 @@ def test_a_layer_that_raises_has_joined_too(graphs, device):
 
     graphs.capture(run)
     assert len(graphs.forks) == 1
-    assert _side_stream.choose(x, _side_stream.OWN_MIX) is None
+    assert _side_stream.choose(x) is None
 
 
 def test_code_that_walks_the_layers_for_itself_gets_no_fork(graphs, device):
@@ -123,9 +123,7 @@ def test_one_threads_layer_lets_no_other_thread_fork(graphs, device):
     stack, x, chosen = v4_stack(device), activations(device, TOKENS), []
 
     def attention(positions, x, scaling):
-        thread = threading.Thread(
-            target=lambda: chosen.append(_side_stream.choose(x, _side_stream.OWN_MIX))
-        )
+        thread = threading.Thread(target=lambda: chosen.append(_side_stream.choose(x)))
         thread.start()
         thread.join()
         return x
@@ -163,7 +161,7 @@ def test_v41_takes_the_stream_that_vllm_offers(ranks, graphs, v41_stack, device)
 
 
 def test_vllm_may_join_a_stream_that_was_declined(graphs, v41_stack, device, monkeypatch):
-    monkeypatch.setattr(_side_stream, "CARRIED_MIX", range(TOKENS))
+    monkeypatch.setattr(_side_stream, "MOST_TOKENS", TOKENS - 1)
     stack, x = v41_stack(stream=torch.cuda.Stream()), activations(device, TOKENS)
     layers.check_v41(graphs.capture(lambda: layers.run_v41(stack, x)), stack, x)
     assert graphs.forks == []
