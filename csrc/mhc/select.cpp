@@ -61,13 +61,17 @@ constexpr Kernel kKernels[] = {
      .launch = portable::launch_with_finish_forked},
 
     // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
-    // No batch of a decode step may, whatever its op. The next row gains more from L2.
+    // No batch of a decode step may, whatever its op.
+    // While a wide residual stays in L2, the next row is faster.
     {.name = "hopper",
      .can_serve =
          [](const Params& p, const StreamGuard& on) {
            return hopper::fits(p) && !p.config.shares_gpu && hopper_clusters(p, on) > 0;
          },
-     .pays = [](const Params& p) { return p.num_tokens > (p.residual_stays_in_l2 ? 512 : 256); },
+     .pays =
+         [](const Params& p) {
+           return p.num_tokens > 256 && !(p.residual_stays_in_l2 && p.hidden >= 4096);
+         },
      .launch =
          [](const Params& p, const Resources& with) {
            hopper::launch(p, hopper_clusters(p, with.on), with.on);

@@ -11,10 +11,18 @@
 
 namespace slotmap::mhc::projection {
 
-constexpr int kCollapseThreads = kWarpSize + kMaxSlices * kLeaves;
+// Every fourth warp of a CTA has the same scheduler, and Sinkhorn's chain stalls whenever another
+// warp has that. So a CTA with an SM to itself is spaced out: those warps have no work.
+constexpr int kSchedulers = 4;
+
+constexpr int count_spaced_warps(int collapse_warps) {
+  return 1 + collapse_warps + (collapse_warps - 1) / (kSchedulers - 1);
+}
 
 struct CollapseParams : FinishParams {
+  int threads;    // that have work
   bool finishes;  // the mixes; else a side stream does
+  bool is_spaced;
 };
 
 struct alignas(16) CollapseShared {
@@ -27,25 +35,27 @@ constexpr int kSumsRequested = 1, kSumsRead = 2, kSquaresReady = 3;
 SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShared& shared) {
   const auto coefficients = await_partials<kTunedStreams>(p, kTunedStreams);
   const auto logits =
-      read_logits(p, coefficients, token, [] { ptx::signal_roles<kSumsRequested>(blockDim.x); });
+      read_logits(p, coefficients, token, [&] { ptx::signal_roles<kSumsRequested>(p.threads); });
   const bool is_live = threadIdx.x < kTunedStreams;
   if (is_live) shared.pre_mix[threadIdx.x] = coefficients.pre_mix(logits);
-  ptx::signal_roles<kSumsRead>(blockDim.x);
+  ptx::signal_roles<kSumsRead>(p.threads);
   if (p.finishes) coefficients.finish(logits, token, is_live);
 }
 
 template <class T, int kChunks>
 class TokenCollapse {
  public:
-  SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token, CollapseShared& shared)
+  SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token, int slice,
+                               CollapseShared& shared)
       : p_(params),
         shared_(shared),
         token_(token),
-        first_column_(slice() * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
+        slice_(slice),
+        first_column_(slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
 
   SLOTMAP_DEVICE void run() const {
     if (p_.norm_weight.data) {
-      const int column = slice() * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
+      const int column = slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
       if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
     }
     ptx::see_past_predecessor();
@@ -54,11 +64,11 @@ class TokenCollapse {
     ptx::wait_for_predecessor();
     if (p_.releases) ptx::start_successor();
 
-    ptx::sync_roles<kSumsRequested>(blockDim.x);
+    ptx::sync_roles<kSumsRequested>(p_.threads);
     Streams streams[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) streams[chunk] = read_streams(chunk);
-    ptx::sync_roles<kSumsRead>(blockDim.x);
+    ptx::sync_roles<kSumsRead>(p_.threads);
     if (!p_.pre_mix) mix = read_mix<kTunedStreams>(shared_.pre_mix, 0);
 
     Leaves collapsed;
@@ -86,7 +96,6 @@ class TokenCollapse {
   using Streams = std::array<Leaf, kTunedStreams>;
   using Mix = Floats<kTunedStreams>;
 
-  static SLOTMAP_DEVICE int slice() { return (threadIdx.x - kWarpSize) / kLeaves; }
   SLOTMAP_DEVICE bool has(int chunk) const {
     return first_column_ + chunk * kChunkColumns < p_.hidden;
   }
@@ -125,8 +134,8 @@ class TokenCollapse {
       squares.add(leaves[chunk]);
     }
     const float total = squares.total();
-    const int threads = blockDim.x - kWarpSize;
-    if (threadIdx.x % kLeaves == 0) shared_.slice_sums[slice()] = total;
+    const int threads = p_.threads - kWarpSize;
+    if (threadIdx.x % kLeaves == 0) shared_.slice_sums[slice_] = total;
     ptx::sync_roles<kSquaresReady>(threads);
     const float inverse = inverse_rms(sum_of_slices(shared_.slice_sums, threads / kLeaves),
                                       p_.hidden, p_.config.norm_eps);
@@ -138,24 +147,29 @@ class TokenCollapse {
 
   const CollapseParams& p_;
   CollapseShared& shared_;
-  const int token_, first_column_;
+  const int token_, slice_, first_column_;
 };
 
-// As many CTAs an SM as leave a thread the registers to have all its loads in flight.
+// Enough for a thread to have all its loads in flight: the most with which 4, 3, 2 or 1 CTAs of
+// nine warps fit an SM.
 template <class T>
-constexpr int min_collapse_ctas(int chunks) {
+constexpr int collapse_registers(int chunks) {
   const int words = chunks * sizeof(T) * kLeafColumns * kTunedStreams / 4;
-  return 1 + (words <= 80) + (words <= 48) + (words <= 32);
+  return words <= 32 ? 56 : words <= 48 ? 72 : words <= 80 ? 96 : 168;
 }
 
 template <class T, int kChunks>
-__global__ __launch_bounds__(kCollapseThreads, min_collapse_ctas<T>(kChunks)) void collapse_kernel(
+__global__ __maxnreg__(collapse_registers<T>(kChunks)) void collapse_kernel(
     const __grid_constant__ CollapseParams p) {
   __shared__ CollapseShared shared;
   const int token = gridDim.x - 1 - blockIdx.x;  // last to first: those are still in L2
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
   if (warp == 0) return make_mixes(p, token, shared);
-  TokenCollapse<T, kChunks>(p, token, shared).run();
+  if (p.is_spaced && warp % kSchedulers == 0) return ptx::wait_for_predecessor();
+  const int rank = warp - 1 - (p.is_spaced ? warp / kSchedulers : 0);
+  TokenCollapse<T, kChunks>(p, token, (rank * kWarpSize + threadIdx.x % kWarpSize) / kLeaves,
+                            shared)
+      .run();
 }
 
 }  // namespace slotmap::mhc::projection

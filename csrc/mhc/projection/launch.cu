@@ -166,14 +166,18 @@ void launch_finish(const Params& params, const Partials& partials, bool is_last,
 void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
                      const StreamGuard& on) {
   const int ctas_per_sm = ceil_div(partials.num_tokens, on.gpu().num_sms);
-  CollapseParams p{{params.after_post(), partials, /*releases=*/mixes != Mixes::kLast},
-                   /*finishes=*/mixes != Mixes::kElsewhere};
+  const int collapse_warps = count_slices(params.hidden) * kLeaves / kWarpSize;
+  CollapseParams p{{params.after_post(), partials, /*releases=*/mixes != Mixes::kLast}};
+  p.threads = (1 + collapse_warps) * kWarpSize;
+  p.finishes = mixes != Mixes::kElsewhere;
+  p.is_spaced = p.finishes && ctas_per_sm == 1;
   if (!p.finishes) p.stats = nullptr;
-  slotmap::launch(variant_for(params).collapse,
-                  {.grid = dim3(partials.num_tokens),
-                   .block = dim3(kWarpSize + count_slices(params.hidden) * kLeaves),
-                   .shared_bytes = ctas_per_sm <= 2 ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
-                  on, p);
+  slotmap::launch(
+      variant_for(params).collapse,
+      {.grid = dim3(partials.num_tokens),
+       .block = dim3(p.is_spaced ? count_spaced_warps(collapse_warps) * kWarpSize : p.threads),
+       .shared_bytes = ctas_per_sm <= 2 ? ballast_bytes(ctas_per_sm, on.gpu()) : 0},
+      on, p);
 }
 
 }  // namespace slotmap::mhc::projection
