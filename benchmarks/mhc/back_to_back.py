@@ -21,6 +21,7 @@ import torch
 from benchmarks.mhc import report as mhc_report
 from benchmarks.mhc.contenders import BOUNDARY_OPS, Activations, Contender, Weights, contenders
 from benchmarks.timing import eager_us, floors, graph_us, machine
+from slotmap import mhc
 
 CALLS = 32
 HIDDEN = (4096, 5120, 7168)
@@ -80,13 +81,14 @@ def time_cells(cells: Iterable[Cell], field: dict[str, Contender], **how: bool) 
 
 
 def measure_scratch(contender: Contender, hidden: int, tokens: int) -> Row:
-    """The memory that `post_pre` holds at its peak beyond its results, and the promised limit."""
+    """The memory that `coefficients` holds beyond its results, and the promised limit."""
     inputs, weights = Activations.random(tokens, hidden), Weights(hidden)
     with contender.selected():
         torch.cuda.reset_peak_memory_stats()
-        results = contender.run("post_pre", inputs, weights)
+        results = mhc.coefficients(inputs.residual, weights.fn, weights.scale, weights.base)
         requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
-    limit = results.residual.nbytes // 100 + 10**6
+    del results
+    limit = inputs.residual.nbytes // 100 + 10**6
     scratch = requested["peak"] - requested["current"]
     return {"hidden": hidden, "tokens": tokens, "scratch": scratch, "limit": limit}
 

@@ -29,7 +29,7 @@ SECTIONS = {
     "post_collapse": "`post_collapse`, in µs",
     "eager": "Eager calls, in µs of wall time",
     "others": "Beside Liger and torch, in µs",
-    "scratch": "Scratch memory of the portable `post_pre`, in bytes",
+    "scratch": "Scratch memory of the portable `coefficients`, in bytes",
 }
 
 

@@ -28,7 +28,7 @@ constexpr Kernel kKernels[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { elementwise::launch(p, with.on); }},
 
-    // The side stream runs the post step a second time, and is done before the sublayer's matmul.
+    // The side stream runs the post step a second time, so that it need not wait for the first.
     {.name = "post forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
@@ -61,8 +61,8 @@ constexpr Kernel kKernels[] = {
      .launch = portable::launch_with_finish_forked},
 
     // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
-    // No batch of a decode step may, whatever its op.
-    // While a wide residual stays in L2, the next row is faster.
+    // No batch of a decode step may, whatever its op. While a wide residual stays in L2, the next
+    // row is faster.
     {.name = "hopper",
      .can_serve =
          [](const Params& p, const StreamGuard& on) {

@@ -11,7 +11,7 @@ from tests.mhc.cases import PRE_MIXES, assert_same_bits, capture, make_case, sel
 
 # On both sides of every choice that the launchers make on an H100: a second tile, a second round
 # of them, portable or Hopper, the rings wrapping, and a second pass over scratch.
-PROJECTION_SIZES = [2, 8, 9, 32, 33, 56, 57, 256, 257, 449, 897, 2600]
+PROJECTION_SIZES = [2, 8, 9, 32, 33, 56, 57, 256, 257, 264, 265, 449, 897, 2600]
 # And of each split of a token over CTAs, with a norm and without.
 SPLIT_SIZES = [49, 50, 66, 67, 79, 80, 98, 99, 100, 132, 133, 143, 144, 197, 198, 395, 396]
 BATCH_SIZES = PROJECTION_SIZES + SPLIT_SIZES
@@ -188,3 +188,11 @@ def test_offsets_past_32_bits(mhc_gpu):
         assert_same_bits(select(call(case), last), call(case.rows(last)))
     del case
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4, 9])
+def test_any_number_of_leading_dimensions(mhc_device, rank):
+    case, tokens = make_case(6, 64, device=mhc_device), (2, *[1] * (rank - 2), 3)
+    inputs = [tensor.unflatten(0, tokens) for tensor in case.post_args]
+    got = mhc.post_pre(*inputs, *case.weights, norm_weight=case.gain)
+    assert_same_bits(got[:5], [tensor.unflatten(0, tokens) for tensor in case.post_pre()[:5]])

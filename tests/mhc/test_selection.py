@@ -23,8 +23,10 @@ pytestmark = pytest.mark.gpu
         small(257, 128, 4, torch.float16, "portable"),
         (8, 8192, 4, torch.bfloat16, "portable"),
         (300, 2816, 4, torch.bfloat16, "hopper"),
-        (300, 7168, 4, torch.bfloat16, "hopper"),
-        (300, 8192, 4, torch.bfloat16, "hopper"),
+        (300, 4096, 4, torch.bfloat16, "portable"),  # whose residual stays in L2
+        (700, 4096, 4, torch.bfloat16, "hopper"),
+        (400, 7168, 4, torch.bfloat16, "hopper"),
+        (400, 8192, 4, torch.bfloat16, "hopper"),
         (300, 8256, 4, torch.bfloat16, "portable"),
     ],
 )

@@ -167,9 +167,8 @@ __global__ __maxnreg__(collapse_registers<T>(kChunks)) void collapse_kernel(
   if (warp == 0) return make_mixes(p, token, shared);
   if (p.is_spaced && warp % kSchedulers == 0) return ptx::wait_for_predecessor();
   const int rank = warp - 1 - (p.is_spaced ? warp / kSchedulers : 0);
-  TokenCollapse<T, kChunks>(p, token, (rank * kWarpSize + threadIdx.x % kWarpSize) / kLeaves,
-                            shared)
-      .run();
+  const int slice = (rank * kWarpSize + threadIdx.x % kWarpSize) / kLeaves;
+  TokenCollapse<T, kChunks>(p, token, slice, shared).run();
 }
 
 }  // namespace slotmap::mhc::projection
