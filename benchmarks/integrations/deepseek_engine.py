@@ -86,6 +86,7 @@ class Engine:
         self._prefill()
         self.start_s = time.perf_counter() - started
         self._graphs = self._decode_graphs()
+        self._graph: Any = None
 
     def _prefill(self) -> None:
         self.llm.generate([_prompt(0, PREFILL)], _greedy(max_tokens=1), use_tqdm=False)
