@@ -50,6 +50,7 @@ __global__ __launch_bounds__(kMaxThreads, kMinLeafCtas) void leaf_norm_kernel(
   const auto inputs = cursor.read_inputs();
   const auto mixes = cursor.read_mixes();
   const auto raw_gain = cursor.read_gain();
+  row.meet();
   const auto collapsed = cursor.mix(inputs, mixes);
   leaf_sums[threadIdx.x] = SliceSquares::of_leaf(collapsed);
   __syncthreads();
@@ -116,6 +117,7 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kStages)) void loop_k
   }
   if (!start.has(kNorm)) return;
 
+  row.meet();
   __syncthreads();
   const T* const held = p.holds_in_shared ? held_in_shared : start.layer_input() - start.column();
   const int slice_columns = chunks_per_slice(p.hidden) * kChunkColumns;

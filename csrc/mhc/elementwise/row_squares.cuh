@@ -22,8 +22,8 @@ SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* leaf, int count) {
 }
 
 // The row's slices are dealt evenly to `parts` CTAs along the grid's x: a power of two, and one
-// cluster. Every thread calls begin(), total() and end(); before total(), a half-warp must publish
-// each of the CTA's slices.
+// cluster. Every thread calls begin(), meet(), total() and end(). Between meet() and total(), a
+// half-warp must publish each of the CTA's slices.
 struct RowSquares {
   struct Shared {
     alignas(16) float slices[kMaxSlices];
@@ -44,6 +44,14 @@ struct RowSquares {
     }
     __syncwarp();
     ptx::cluster_arrive();
+#endif
+  }
+
+  // Waits until every CTA has begun. They start one by one, so ask for the row first.
+  SLOTMAP_DEVICE void meet() const {
+#if __CUDA_ARCH__ >= 900
+    if (parts == 1) return;
+    __syncwarp();
     ptx::cluster_wait();
     if (threadIdx.x == 0) shared.slices_ready.arrive(slices * sizeof(float));
 #endif
