@@ -8,14 +8,21 @@ namespace slotmap::mhc::hopper {
 
 constexpr int kTilesBeforeWeights = 2;
 
-// Starts the first tile towards L2 while the kernel ahead is still running.
+template <class Cta>
+SLOTMAP_DEVICE void prefetch_tile(const Cta& cta, int tile) {
+  const KernelParams& p = cta.params;
+  if (ptx::elect_one()) {
+    ptx::prefetch_box(p.residual_map, cta.first_token(tile), cta.first_line());
+    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(tile), cta.first_line());
+  }
+  __syncwarp();
+}
+
+// Starts the first tile and its mixes towards L2 while the kernel ahead is still running.
 template <class Cta>
 SLOTMAP_DEVICE void prefetch_first_tile(const Cta& cta) {
   const KernelParams& p = cta.params;
-  if (ptx::elect_one()) {
-    ptx::prefetch_box(p.residual_map, cta.first_token(0), cta.first_line());
-    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(0), cta.first_line());
-  }
+  prefetch_tile(cta, 0);
   const int token = min(cta.first_token(0) + cta.rank() % Cta::kTokens, cta.num_tokens() - 1);
   if (p.x) ptx::prefetch_line(p.post_mix + token * kStreams);
   if (p.comb_mix) ptx::prefetch_line(p.comb_mix + token * kStreams * kStreams);
@@ -65,7 +72,11 @@ SLOTMAP_DEVICE void fetch(const Cta& cta) {
 
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
     // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.
-    if (tile == kTilesBeforeWeights) shared.weights_loaded.wait(0);
+    // The next tile can come as far as L2.
+    if (tile == kTilesBeforeWeights) {
+      prefetch_tile(cta, tile);
+      shared.weights_loaded.wait(0);
+    }
     if (const typename Cta::Stage stage(tile); stage.phase > 0) {
       shared.released[stage.index].wait(stage.phase - 1);
       ptx::fence_copy_engine();

@@ -6,15 +6,17 @@
 
 namespace slotmap::mhc::hopper {
 
-// Starts the slice's weights towards L2, which is safe whoever still writes them.
+// Starts the slice's weights towards L2, which is safe whoever still writes them. Every cluster
+// is about to load them all, so each asks for a share of the lines.
 template <class Cta>
 SLOTMAP_DEVICE void prefetch_weights(const Cta& cta) {
   constexpr int kLineColumns = 32;  // of fp32
   constexpr int kRowLines =
       Cta::kChunks * kChunkColumns / kLineColumns;  // with fn as [mixes * n, H]
   const int lines = cta.params.num_mixes * kStreams * kRowLines;
+  const int stride = kProjectWarps * kWarpSize * gridDim.y;
 #pragma unroll 1
-  for (int line = threadIdx.x; line < lines; line += kProjectWarps * kWarpSize) {
+  for (int line = threadIdx.x * gridDim.y + blockIdx.y; line < lines; line += stride) {
     const int column = cta.first_column() + line % kRowLines * kLineColumns;
     if (!cta.has_chunk(line % kRowLines * kLineColumns / kChunkColumns)) continue;
     ptx::prefetch_line(cta.params.fn.address(line / kRowLines * cta.hidden() + column));
@@ -31,11 +33,9 @@ SLOTMAP_DEVICE void project(const Cta& cta, int warp) {
   const int first_step = warp / kStreams * Cta::kChunks;  // two steps a chunk, and two spans
   const int column = first_step * kStepColumns + t * kLaneColumns;  // this lane's first
 
-  if (!p.config.static_weights) {
-    if (blockIdx.y == 0) prefetch_weights(cta);  // the first cluster to start does it for all
-    __syncwarp();
-    ptx::wait_for_predecessor();
-  }
+  prefetch_weights(cta);
+  __syncwarp();
+  if (!p.config.static_weights) ptx::wait_for_predecessor();
   constexpr int kHeld = Cta::kHeldChunks;
   TileProduct<kHeld> product;
   with_type(p.fn.dtype, [&]<class W>(W) {
