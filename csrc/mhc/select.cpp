@@ -55,7 +55,7 @@ constexpr Kernel kKernels[] = {
          [](const Params& p, const StreamGuard&) {
            return portable::can_fork(p) && p.collapse == Collapse::kOwn && projection::can_fuse(p);
          },
-     .pays = up_to<128>,
+     .pays = up_to<64>,
      .side = Side::kFinishes,
      .scratch_floats = projection::scratch_floats,
      .launch = portable::launch_with_finish_forked},

@@ -100,8 +100,8 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
     ("form", "tokens", "kernel"),
     [
         small("own", 1, "finish forked"),
-        small("own", 128, "finish forked"),
-        small("own", 129, "portable"),
+        small("own", 64, "finish forked"),
+        small("own", 65, "portable"),
         small("carried", 1, "post forked"),
         small("first", 32, "post forked"),
         small("carried", 33, "projection forked"),

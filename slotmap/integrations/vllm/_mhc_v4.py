@@ -46,7 +46,7 @@ def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:
         config = make_config(
             rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
         )
-        weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual)
+        weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual, own_mix=True)
         new = mhc.pre(residual, *weights, norm_weight=norm_weight, side_stream=side, config=config)
         return new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input
 
@@ -86,7 +86,7 @@ def pre_broadcast(
         hc_base,
         norm_weight=norm_weight,
         projection_input=residual,
-        side_stream=_side_stream.choose(streams),
+        side_stream=_side_stream.choose(streams, own_mix=True),
         config=config,
     )
     return streams, new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input
@@ -129,7 +129,7 @@ def _make_post_pre(in_place: bool, default_norm_eps: float) -> Callable[..., Ten
             hc_base,
             norm_weight=norm_weight,
             out=residual if in_place else None,
-            side_stream=_side_stream.choose(residual),
+            side_stream=_side_stream.choose(residual, own_mix=True),
             config=config,
         )
         return new.residual, new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOST_TOKENS = 128  # csrc/mhc/select.cpp forks no larger batch
+MOST_TOKENS, MOST_TOKENS_OF_OWN_MIX = 128, 64  # csrc/mhc/select.cpp forks no larger batch
 
 
-def is_faster(tokens: int) -> bool:
+def is_faster(tokens: int, own_mix: bool = False) -> bool:
     """Whether to offer slotmap a side stream, which it may still decline.
 
     Outside a graph the host sets the pace, and a fork and a join only add to its work.
     """
     return (
-        0 < tokens <= MOST_TOKENS
+        0 < tokens <= (MOST_TOKENS_OF_OWN_MIX if own_mix else MOST_TOKENS)
         and torch.cuda.is_initialized()
         and torch.cuda.is_current_stream_capturing()
     )
@@ -56,17 +56,19 @@ def _own_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def choose(residual: Tensor, offered: torch.cuda.Stream | None = None) -> torch.cuda.Stream | None:
+def choose(
+    residual: Tensor, offered: torch.cuda.Stream | None = None, *, own_mix: bool = False
+) -> torch.cuda.Stream | None:
     """Joins the last boundary, and returns the stream, if any, that this one must fork onto.
 
     A stream that vLLM has `offered` is one that vLLM will join.
     """
     join()
     if offered is not None:
-        if is_faster(len(residual)):
+        if is_faster(len(residual), own_mix):
             return offered
         offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
-    elif _layer.may_fork and is_faster(len(residual)):
+    elif _layer.may_fork and is_faster(len(residual), own_mix):
         _layer.unjoined = _own_stream(residual.device)
     return _layer.unjoined
 

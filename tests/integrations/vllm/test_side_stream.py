@@ -81,9 +81,16 @@ def test_nothing_forks_where_it_is_not_safe(state, step, graphs, device):
 
 
 def test_nothing_forks_where_it_is_not_faster(graphs, device):
-    forks = [count_v4_forks(graphs, device, tokens) for tokens in (1, 128, 129)]
+    forks = [count_v4_forks(graphs, device, tokens) for tokens in (1, 64, 65)]
     assert forks == [BOUNDARIES, BOUNDARIES, 0]
     assert not _side_stream.is_faster(TOKENS)  # outside a capture
+
+
+@pytest.mark.parametrize(("tokens", "forks"), [(128, BOUNDARIES), (129, 0)])
+def test_a_carried_mix_forks_in_a_larger_batch(tokens, forks, graphs, v41_stack, device):
+    stack, x = v41_stack(), activations(device, tokens)
+    layers.check_v41(graphs.capture(lambda: layers.run_v41(stack, x)), stack, x)
+    assert len(graphs.forks) == forks
 
 
 def test_a_layer_has_joined_when_it_returns(graphs, device):
