@@ -5,6 +5,7 @@ kernel start early, and work on a side stream competes with the next matmul. A f
 the chain less that of its matmuls alone, for each sublayer, in microseconds.
 """
 
+import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -169,10 +170,12 @@ class Chain:
         matmuls, _ = _capture(partial(self.run, _nothing, x, state))
 
         added: dict[str, list[float]] = {name: [] for name in graphs}
-        for _ in range(ROUNDS):  # in turn, so that a drifting clock treats all alike
-            floor = replay_us(matmuls)
+        order, shuffle = [matmuls, *graphs.values()], random.Random(0).shuffle
+        for _ in range(ROUNDS):
+            shuffle(order)  # a form's time can depend on the one before it
+            us = {graph: replay_us(graph) for graph in order}
             for name, graph in graphs.items():
-                added[name].append((replay_us(graph) - floor) / SUBLAYERS)
+                added[name].append((us[graph] - us[matmuls]) / SUBLAYERS)
         cell = {"model": self.model.name, "hidden": self.model.hidden, "tokens": tokens}
         return cell | {name: round(statistics.median(us), 2) for name, us in added.items()}
 
