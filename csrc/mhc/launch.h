@@ -19,12 +19,12 @@ inline bool evicts_inputs_first(const Params& params, const Gpu& gpu) {
   return params.num_tokens * rows * params.hidden * size_of(params.dtype) <= gpu.l2_bytes * 0.6;
 }
 
-// The next boundary wants the new residual, once a sublayer's weights have streamed through L2. So
-// a small one is stored as the last to go, which holds only within L2's share for persisting lines.
-// Without a layer input there may be no next boundary.
+// A small residual is still in L2 when a collapse reads it again. The next boundary wants it too,
+// once a sublayer's weights have streamed through. So a new one is stored as the last to go, which
+// holds only within L2's share for persisting lines. Without a layer input neither applies.
 inline bool residual_stays_in_l2(const Params& params, const Gpu& gpu) {
   const int64_t elements = params.num_tokens * params.num_streams * params.hidden;
-  return params.x && params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes / 3;
+  return params.layer_input && elements * size_of(params.dtype) <= gpu.l2_bytes / 3;
 }
 
 // Into how many shares to deal the tiles, if so many can run at once. Each share loads the weights,
@@ -38,18 +38,21 @@ namespace projection {
 
 constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows and pieces in an int
 
-// A pass's statistics, in pieces that are still to be added.
+// A pass's statistics, in pieces that are still to be added. A piece is padded at its front, so
+// that each eight products fill a 32-byte sector, which is faster to store than parts of two.
 struct Partials {
+  static constexpr int kSectorFloats = 8, kPadding = kSectorFloats - kFirstMixStat;
+
   float* data;  // a row of `pitch` floats for each token, which starts with [num_pieces, stride]
   int num_tokens, num_pieces, stride, pitch;
 
   // A constant, so that the kernel that adds the pieces has no addresses to work out.
   static constexpr int stride_for(int most_streams) {
-    return kFirstMixStat + most_streams * (most_streams + 2);
+    return kPadding + kFirstMixStat + most_streams * (most_streams + 2);
   }
 
   SLOTMAP_HOST_DEVICE float* at(int token, int piece, int stat) const {
-    return data + (token * pitch + piece * stride + stat);
+    return data + (token * pitch + piece * stride + kPadding + stat);
   }
 };
 

@@ -14,7 +14,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;
-  unsigned cluster_size = 1;  // CTAs along x; above 1 only where the GPU has clusters
+  dim3 cluster;  // more than one CTA only where can_launch_clusters()
 };
 
 // A LaunchShape in the CUDA runtime's terms.
@@ -22,9 +22,9 @@ class LaunchConfig : public cudaLaunchConfig_t {
  public:
   LaunchConfig(const LaunchShape& shape, const StreamGuard& on)
       : cudaLaunchConfig_t{shape.grid, shape.block, shape.shared_bytes, on.handle(), attributes_} {
-    if (shape.cluster_size > 1) {
+    if (const auto [x, y, z] = shape.cluster; x * y * z > 1) {
       attributes_[numAttrs].id = cudaLaunchAttributeClusterDimension;
-      attributes_[numAttrs++].val.clusterDim = {shape.cluster_size, 1, 1};
+      attributes_[numAttrs++].val.clusterDim = {x, y, z};
       // By default small clusters pile up on some SMs while others idle.
       attributes_[numAttrs].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
       attributes_[numAttrs++].val.clusterSchedulingPolicyPreference =

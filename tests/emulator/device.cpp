@@ -12,7 +12,7 @@ std::vector<Grid> side_stream;
 
 void run_and_log(Grid& launched, bool is_on_side_stream) {
   run(launched);
-  launches.push_back({is_on_side_stream, launched.cluster_size, launched.starts_successor});
+  launches.push_back({is_on_side_stream, launched.cluster_size(), launched.starts_successor});
 }
 
 CUcontext context(bool is_green) { return reinterpret_cast<CUcontext>(is_green ? 2 : 1); }
@@ -56,11 +56,12 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void* function, std::functi
   for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
     if (attribute.id != cudaLaunchAttributeClusterDimension) continue;
     if (current_gpu != 0 || is_in_green_context) return cudaErrorInvalidClusterSize;
-    launched.cluster_size = attribute.val.clusterDim.x;
+    const auto [x, y, z] = attribute.val.clusterDim;
+    launched.cluster_shape = {x, y, z};
   }
-  const dim3 size = launched.size;
+  const dim3 size = launched.size, cluster = launched.cluster_shape;
   if (size.x * size.y * size.z == 0 || std::max(size.y, size.z) > 65535 || launched.block.x % 32 ||
-      size.x % launched.cluster_size ||
+      size.x % cluster.x || size.y % cluster.y || cluster.z != 1 ||
       launched.shared_bytes > std::max<size_t>(48 << 10, reserved_bytes[{current_gpu, function}])) {
     return cudaErrorInvalidConfiguration;
   }

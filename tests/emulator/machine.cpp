@@ -154,16 +154,18 @@ class Runner {
 
 void run(Grid& launched) {
   grid = &launched;
-  grid->cluster.resize(grid->cluster_size);
+  grid->cluster.resize(grid->cluster_size());
   std::deque<Runner> runners;
-  for (unsigned rank = 0; rank < grid->cluster_size; ++rank) runners.emplace_back(rank);
+  for (unsigned rank = 0; rank < grid->cluster_size(); ++rank) runners.emplace_back(rank);
 
-  const dim3 size = grid->size;
-  for (unsigned next = 0; next < size.x * size.y * size.z;) {
-    grid->cluster_barrier = {.expected = static_cast<int>(grid->cluster_size * grid->block.x)};
-    for (Runner& runner : runners) {
-      runner.begin({next % size.x, next / size.x % size.y, next / size.x / size.y});
-      ++next;
+  const dim3 shape = grid->cluster_shape;
+  const dim3 clusters(grid->size.x / shape.x, grid->size.y / shape.y, grid->size.z);
+  for (unsigned next = 0; next < clusters.x * clusters.y * clusters.z; ++next) {
+    grid->cluster_barrier = {.expected = static_cast<int>(runners.size() * grid->block.x)};
+    const uint3 at{next % clusters.x, next / clusters.x % clusters.y,
+                   next / clusters.x / clusters.y};
+    for (unsigned rank = 0; rank < runners.size(); ++rank) {
+      runners[rank].begin({at.x * shape.x + rank % shape.x, at.y * shape.y + rank / shape.x, at.z});
     }
     while (std::ranges::count_if(runners, [](Runner& runner) { return runner.take_turn(); })) {
     }

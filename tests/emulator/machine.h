@@ -64,12 +64,14 @@ struct Thread {
 struct Grid {
   dim3 size, block;
   size_t shared_bytes;
-  unsigned cluster_size;
+  dim3 cluster_shape;
   std::function<void()> kernel;
 
   bool starts_successor = false;
   std::vector<Cta> cluster;
   Barrier cluster_barrier;
+
+  unsigned cluster_size() const { return cluster_shape.x * cluster_shape.y; }
 };
 
 extern Grid* grid;

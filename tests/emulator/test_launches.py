@@ -26,7 +26,7 @@ def test_no_successor_can_start_before_the_mixes_are_written(force_kernel, op, k
 
 
 @pytest.mark.parametrize("where", [(1, False), (0, True)], ids=["A100", "green context"])
-@pytest.mark.parametrize("tokens", [3, 513])
+@pytest.mark.parametrize("tokens", [3, 17, 513])
 def test_without_clusters_the_bits_are_the_same(tokens, where):
     case = make_case(tokens, 1024)
 

@@ -9,9 +9,9 @@ import torch
 from slotmap import mhc
 from tests.mhc.cases import PRE_MIXES, assert_same_bits, capture, make_case, select, small
 
-# On both sides of every choice that the launchers make on an H100: a second tile, a second round
-# of them, portable or Hopper, the rings wrapping, and a second pass over scratch.
-PROJECTION_SIZES = [2, 8, 9, 32, 33, 56, 57, 256, 257, 264, 265, 449, 897, 2600]
+# On both sides of every choice that the launchers make on an H100: a second tile, an idle share,
+# a second round of them, portable or Hopper, the rings wrapping, and a second pass over scratch.
+PROJECTION_SIZES = [2, 8, 9, 17, 32, 33, 56, 57, 256, 257, 264, 265, 449, 897, 2600]
 # And of each split of a token over CTAs, with a norm and without.
 SPLIT_SIZES = [49, 50, 66, 67, 79, 80, 98, 99, 100, 132, 133, 143, 144, 197, 198, 395, 396]
 BATCH_SIZES = PROJECTION_SIZES + SPLIT_SIZES

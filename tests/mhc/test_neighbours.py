@@ -161,7 +161,7 @@ def test_a_blocked_launch_lets_other_threads_run(foreign, product):
 
 
 @pytest.mark.parametrize("sms", [8, 16, 64])
-@pytest.mark.parametrize("tokens", [8, 300])
+@pytest.mark.parametrize("tokens", [8, 32, 700])
 def test_a_green_context_gets_kernels_that_fit_and_the_same_bits(foreign, tokens, sms):
     handle, context = torch.zeros(2, 1, dtype=torch.int64)
     foreign("make_green_stream", handle, context, torch.cuda.current_device(), sms)

@@ -102,6 +102,10 @@ def test_each_span_kernel(force_kernel, hidden, dtype):
     check_post_pre("portable", case, "own")
 
 
+def test_three_tiles_leave_a_fourth_share_idle():
+    check_post_pre("portable", make_case(17, 1024, device="cpu"), "own")
+
+
 @pytest.mark.parametrize(
     ("tokens", "hidden", "dtype"),
     [(780, 1024, torch.bfloat16), (400, 2816, torch.bfloat16), (100, 8192, torch.float32)],

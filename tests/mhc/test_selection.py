@@ -31,8 +31,10 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_the_kernel_of_a_boundary(tokens, hidden, n, dtype, kernel):
-    make_case(tokens, hidden, n, dtype).post_pre()
-    assert _C.mhc_last_kernel() == (kernel if kernel != "hopper" or has_hopper() else "portable")
+    case = make_case(tokens, hidden, n, dtype)
+    for op in case.pre, case.post_pre:
+        op()
+        assert _C.mhc_last_kernel() == (kernel if has_hopper() else "portable")
 
 
 @pytest.mark.emulate

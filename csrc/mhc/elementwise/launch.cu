@@ -130,7 +130,7 @@ void launch(const Params& params, const StreamGuard& on) {
         .grid = dim3(plan.parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
         .block = dim3(plan.threads),
         .shared_bytes = size_t(plan.held_bytes),
-        .cluster_size = p.stages & kNorm ? unsigned(plan.parts) : 1};
+        .cluster = dim3(p.stages & kNorm ? plan.parts : 1)};
     slotmap::launch(plan.kernel, shape, on, p);
   }
 }

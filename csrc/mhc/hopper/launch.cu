@@ -71,7 +71,7 @@ struct Variant {
     return {.grid = dim3(slices, clusters),
             .block = kThreads,
             .shared_bytes = shared_bytes,
-            .cluster_size = unsigned(slices)};
+            .cluster = dim3(slices)};
   }
 };
 

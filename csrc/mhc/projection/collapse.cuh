@@ -54,7 +54,7 @@ class TokenCollapse {
         first_column_(slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
 
   SLOTMAP_DEVICE void run() const {
-    if (p_.norm_weight.data) {
+    if (p_.norm_weight.data && blockIdx.x == 0) {  // one CTA does it for all
       const int column = slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
       if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
     }

@@ -7,6 +7,7 @@
 #include "mhc/projection/span.cuh"
 #include "runtime/launch.h"
 #include "runtime/once_per_gpu.h"
+#include "runtime/streams.h"
 
 namespace slotmap::mhc::projection {
 namespace {
@@ -93,12 +94,18 @@ void launch_spans(PassParams p, int most_sms, const StreamGuard& on) {
   const SpanVariant& variant = variant_for(p);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   const int blocks = ceil_div(p.num_mixes, kBlockMixes);
-  const int shares = count_shares(tiles, most_sms / spans), rounds = ceil_div(tiles, shares);
+  const int fewest = count_shares(tiles, most_sms / spans);
+  // A span's shares load the same weights at once, which is faster on neighbouring SMs. So they go
+  // in pairs, as clusters that exchange nothing. The last share may then have no tile.
+  const bool fits_pairs = fewest > 1 && round_up(fewest, 2) * spans <= most_sms;
+  const int cluster = fits_pairs && can_launch_clusters(on) ? 2 : 1;
+  const int shares = round_up(fewest, cluster), rounds = ceil_div(tiles, shares);
   p.depth = rounds == 1 ? kShallowRing : variant.deepest_ring(gpu);
   slotmap::launch(variant.kernel,
                   {.grid = dim3(spans, shares),
                    .block = dim3((steps + blocks * kTunedStreams) * kWarpSize),
-                   .shared_bytes = variant.shared_bytes(std::min(p.depth, rounds))},
+                   .shared_bytes = variant.shared_bytes(std::min(p.depth, rounds)),
+                   .cluster = dim3(1, cluster)},
                   on, p);
 }
 

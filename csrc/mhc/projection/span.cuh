@@ -223,12 +223,14 @@ class Multiplier : SpanCta<T, kSteps> {
     T* const strand = ptx::at_hand(shared.ring[0].streams[stream_][q()] + lane_column());
     StrandStats* const own = ptx::at_hand(&shared.stats[0][block_][stream_]);
 
-    const int row = stream_ * 2 + q() / 4, stat = min(threadIdx.x % 16, +kBlockMixes);
-    const int mix = block_ * kBlockMixes + stat - kFirstMixStat;
-    const bool adds =
-        (threadIdx.x % 16 == stat) & (stat == kSquaresStat ? kWithSquares : mix < p.num_mixes);
+    // A token's lanes store two sectors: the squares over and over, and the block's products.
+    static_assert(kBlockMixes == Partials::kSectorFloats);
+    const int row = stream_ * 2 + q() / 4, place = threadIdx.x % 16 - Partials::kPadding;
+    const int stat = max(place, kSquaresStat);
+    const bool adds = kWithSquares | (stat != kSquaresStat);
     float* const terms = ptx::at_hand(&shared.stats[0][block_][0][row][stat]);
-    float* total = p.partials.at(Cta::first_token() + row, blockIdx.x, kFirstMixStat + mix);
+    float* total =
+        p.partials.at(Cta::first_token() + row, blockIdx.x, block_ * kBlockMixes + place);
     const int total_stride = Cta::stride() * p.partials.pitch;
     const int last_tile = adds ? p.partials.num_tokens - row - 1 : -1;
 
