@@ -44,13 +44,19 @@ void describe(Call& call) {
 }
 
 // torch hands freed memory out again at once, unless it knows each stream that may be using it.
+// Then a graph cannot use that memory again until its capture ends. So the vLLM plugin, which knows
+// where its join is, puts a list on the stream, and holds the tensors until then.
 void keep_for(py::handle stream, const Call& call, const Tensor& scratch, Side side) {
+  const py::object held = py::getattr(stream, "_slotmap_held", py::none());
+  const auto keep_one = [&](const py::object& tensor) {
+    held.is_none() ? tensor.attr("record_stream")(stream) : held.attr("append")(tensor);
+  };
   const auto keep = [&](std::initializer_list<Id> ids) {
     for (const Id id : ids) {
-      if (call.tensors[id]) call.tensors[id].object().attr("record_stream")(stream);
+      if (call.tensors[id]) keep_one(call.tensors[id].object());
     }
   };
-  scratch.object().attr("record_stream")(stream);
+  keep_one(scratch.object());
   keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
   if (side == Side::kPosts) keep({"fn", "x", "residual", "post_mix", "comb_mix"});
   if (side != Side::kProjects) return;

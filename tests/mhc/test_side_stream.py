@@ -73,6 +73,26 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
 
 @pytest.mark.gpu
 @pytest.mark.emulate
+@pytest.mark.parametrize(("form", "tokens"), [("own", 3), ("carried", 3), ("carried", 33)])
+def test_a_list_on_the_stream_takes_the_place_of_record_stream(late, form, tokens, monkeypatch):
+    case, recorded = make_case(tokens, 128), []
+    expected = case.post_pre(form)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: recorded.append(tensor))
+    case.post_pre(form, side_stream=late.stream)
+    late.join()
+
+    held = late.stream._slotmap_held = []
+    late.stall()
+    got = copy_of(case).post_pre(form, side_stream=late.stream)
+    spoilers = [torch.full_like(tensor, torch.nan) for tensor in recorded * 2]
+    late.join()
+    del spoilers
+    assert [tensor.shape for tensor in held] == [tensor.shape for tensor in recorded]
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("op", ["a first layer", "three streams"])
 def test_a_call_that_is_not_sliced_forks_too(late, op):

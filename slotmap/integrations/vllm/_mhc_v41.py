@@ -40,7 +40,7 @@ def _coefficients_on(
     with torch.cuda.stream(stream):
         mixes = _coefficients_on(None, residual, weights, config, projection_input)
     # Each stream uses memory that the allocator takes to be the other's.
-    (residual if projection_input is None else projection_input).record_stream(stream)
+    _side_stream.keep(residual if projection_input is None else projection_input, stream)
     for mix in mixes:
         mix.record_stream(main)
     return mixes

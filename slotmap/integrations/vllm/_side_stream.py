@@ -3,6 +3,9 @@
 The plugin forks only inside a decoder layer's `forward`, and has joined by the time it returns. So
 no fork reaches a pipeline stage's end, a draft, or code that walks the layers for itself. Within a
 layer, whatever reads the mixes calls `join` first.
+
+Until that join the stream holds what it uses, in a list that csrc/mhc/forward.cpp fills. With
+`record_stream` in its place, a graph would need fresh memory for each boundary's residual.
 """
 
 import threading
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 
 MOST_TOKENS, MOST_TOKENS_OF_OWN_MIX = 128, 64  # csrc/mhc/select.cpp forks no larger batch
+_HELD = "_slotmap_held"
 
 
 def is_faster(tokens: int, own_mix: bool = False) -> bool:
@@ -64,19 +68,30 @@ def choose(
     A stream that vLLM has `offered` is one that vLLM will join.
     """
     join()
-    if offered is not None:
-        if is_faster(len(residual), own_mix):
-            return offered
-        offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
-    elif _layer.may_fork and is_faster(len(residual), own_mix):
-        _layer.unjoined = _own_stream(residual.device)
+    if not is_faster(len(residual), own_mix):
+        if offered is not None:
+            offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
+        return None
+    if not _layer.may_fork:
+        return offered
+    _layer.unjoined = _own_stream(residual.device) if offered is None else offered
+    vars(_layer.unjoined)[_HELD] = []
     return _layer.unjoined
+
+
+def keep(tensor: Tensor, stream: torch.cuda.Stream) -> None:
+    """Keeps the tensor's memory from the allocator while a stream from `choose` may use it."""
+    if stream is _layer.unjoined:
+        vars(stream)[_HELD].append(tensor)
+    else:
+        tensor.record_stream(stream)
 
 
 def join() -> None:
     stream, _layer.unjoined = _layer.unjoined, None
     if stream is not None:
         torch.cuda.current_stream().wait_stream(stream)
+        del vars(stream)[_HELD]
 
 
 def fork_within(forward: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

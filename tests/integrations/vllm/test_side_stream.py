@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import weakref
 
 import pytest
 import torch
@@ -116,6 +117,44 @@ def test_a_layer_that_raises_has_joined_too(graphs, device):
     graphs.capture(run)
     assert len(graphs.forks) == 1
     assert _side_stream.choose(x) is None
+
+
+@pytest.mark.parametrize("is_offered", [False, True])
+def test_a_fork_holds_a_tensor_until_its_join_and_no_longer(is_offered, graphs, device):
+    x, offered, is_alive = activations(device, TOKENS), torch.cuda.Stream(), []
+
+    def forward(_):
+        if side := _side_stream.choose(x, offered if is_offered else None):
+            side.wait_stream(torch.cuda.current_stream())
+            _side_stream.keep(tensor := x.clone(), side)
+            tensor = weakref.ref(tensor)
+            is_alive.append(tensor() is not None)
+            _side_stream.join()
+            is_alive.append(tensor() is not None)
+
+    graphs.capture(lambda: _side_stream.fork_within(forward, None))
+    assert is_alive == [True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+@pytest.mark.parametrize(("tokens", "is_offered"), [(5, True), (TOKENS, False), (128, False)])
+def test_a_graph_may_reuse_what_a_fork_has_read(
+    tokens, is_offered, graphs, v41_stack, device, monkeypatch
+):
+    stack = v41_stack(stream=torch.cuda.Stream() if is_offered else None)
+    x, recorded = activations(device, tokens), []
+    record = torch.Tensor.record_stream
+
+    def watch(tensor, stream):
+        recorded.append(tensor.shape)
+        record(tensor, stream)
+
+    monkeypatch.setattr(torch.Tensor, "record_stream", watch)
+    got = graphs.capture(lambda: (recorded.clear(), layers.run_v41(stack, x))[1])
+    layers.check_v41(got, stack, x)
+    assert len(graphs.forks) == BOUNDARIES
+    assert (tokens, 4, HIDDEN) not in recorded
 
 
 def test_code_that_walks_the_layers_for_itself_gets_no_fork(graphs, device):
