@@ -107,6 +107,14 @@ def _side(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tens
     return layer_input, state._replace(unjoined=side)
 
 
+def _in_place(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
+    """As `_side`. The first boundary makes a residual, since every replay starts from its input."""
+    out = None if state.unjoined is None else state.residual
+    post_pre = partial(mhc.post_pre, out=out, side_stream=side)
+    layer_input, state = _post_pre(post_pre, x, state, weights)
+    return layer_input, state._replace(unjoined=side)
+
+
 def _nothing(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
     return x, state
 
@@ -116,6 +124,7 @@ FORMS = {
     "fused": Form(_fused),
     "split": Form(_split, needs_carried_mix=True),
     "side": Form(_side),
+    "in_place": Form(_in_place),
 }
 
 
@@ -236,4 +245,6 @@ def report(device: torch.device | str) -> None:
     print("Microseconds that a boundary adds between matmuls, by tokens in the batch:")
     print(*tabulate(rows), sep="\n")
     print("plain: no mHC, torch's add and RMSNorm; fused: post_pre; side: with side_stream=;")
-    print("split: post_collapse, and coefficients on a side stream")
+    print(
+        "in_place: with out=residual too; split: post_collapse, and coefficients on a side stream"
+    )

@@ -12,6 +12,7 @@
     fused       mhc.post_pre
     split       mhc.post_collapse, then mhc.coefficients on a side stream; V4.1 alone
     side        mhc.post_pre(..., side_stream=...)
+    in_place    the same, with out=residual
 """
 
 import argparse
@@ -37,7 +38,11 @@ MODELS = (V4, V4._replace(hidden=7168), V41)
 TOKENS = (1, 8, 32, 64, 128, 256, 512, 4096)
 PEERS = ("vllm", "sglang")
 RANGES = {"1 to 32": range(1, 33), "64 to 512": range(64, 513), "4,096": range(4096, 4097)}
-OURS = {"one stream": ("fused",), "best form": ("fused", "split", "side")}
+OURS = {
+    "one stream": ("fused",),
+    "best form": ("fused", "split", "side"),
+    "best form, or in place": ("fused", "split", "side", "in_place"),
+}
 
 
 def find_peers() -> list[str]:

@@ -36,7 +36,10 @@ def measure(monkeypatch):
     return lambda model, forms: Chain(model, "cpu").measure(forms, 9)
 
 
-@pytest.mark.parametrize(("model", "form"), [(V4, "side"), (V41, "side"), (V41, "split")])
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [(V4, "side"), (V41, "side"), (V41, "split"), (V4, "in_place"), (V41, "in_place")],
+)
 def test_a_form_on_a_side_stream_joins_and_keeps_the_bits(model, form, graphs, device):
     chain = Chain(model, device.type)
     inputs = chain.make_inputs(5)
@@ -45,11 +48,25 @@ def test_a_form_on_a_side_stream_joins_and_keeps_the_bits(model, form, graphs, d
     assert torch.equal(got, chain.run(FORMS["fused"].boundary, *inputs))
 
 
+@pytest.mark.parametrize(("form", "residuals"), [("side", _chain.SUBLAYERS), ("in_place", 1)])
+def test_how_many_residuals_a_form_makes(form, residuals, graphs, device):
+    chain, made = Chain(V41, device.type), []
+
+    def boundary(*arguments):
+        layer_input, state = FORMS[form].boundary(*arguments)
+        made.append(state.residual)
+        return layer_input, state
+
+    inputs = chain.make_inputs(5)
+    graphs.capture(lambda: (made.clear(), chain.run(boundary, *inputs)))
+    assert len({residual.data_ptr() for residual in made}) == residuals
+
+
 @each_model
 def test_a_figure_is_for_one_sublayer_less_its_matmul(model, measure):
     cell = {"model": model.name, "hidden": 128, "tokens": 9}
-    times = {"plain": 0, "fused": 0, "side": 3} | ({"split": 3} if model.carries_mix else {})
-    assert measure(model, FORMS) == cell | times
+    times = {"plain": 0, "fused": 0, "side": 3, "in_place": 3}
+    assert measure(model, FORMS) == cell | times | ({"split": 3} if model.carries_mix else {})
 
 
 @pytest.mark.parametrize(
@@ -114,9 +131,10 @@ def test_the_table_of_times():
 
 
 def test_the_table_of_speedups():
-    assert list(benchmark.speedups(ROWS))[2:] == [
+    assert list(benchmark.speedups([ROWS[0] | {"in_place": 1.0}, *ROWS[1:]]))[2:] == [
         "| vllm | V4 | one stream | 4.00 (2.00) | 0.90 (0.90) |  |",
         "| vllm | V4 | best form | 5.66 (4.00) | 0.90 (0.90) |  |",
+        "| vllm | V4 | best form, or in place | 8.00 (8.00) | 0.90 (0.90) |  |",
     ]
 
 
@@ -129,6 +147,5 @@ def test_the_report_needs_a_gpu():
 def test_the_report_has_a_line_for_each_model_and_form(capsys):
     _chain.report(torch.device("cuda"))
     lines = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| V4" in line]
-    assert (
-        " ".join(cells[2].strip() for cells in lines) == "plain fused side plain fused split side"
-    )
+    forms = " ".join(cells[2].strip() for cells in lines)
+    assert forms == "plain fused side in_place plain fused split side in_place"
