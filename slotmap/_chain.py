@@ -132,7 +132,9 @@ class Chain:
     """Random bf16 sublayers with four streams, on the current device of that type."""
 
     def __init__(self, model: Model, device: str = "cuda") -> None:
-        self.model, self._side = model, torch.cuda.Stream()
+        self.model = model
+        # torch deals streams in turn from a small pool, so a later one could be the side stream.
+        self._main, self._side = torch.cuda.Stream(), torch.cuda.Stream()
         generator = torch.Generator(device).manual_seed(0)
         self._normal = partial(torch.randn, generator=generator, device=device)
         self._sublayers = [self._make_sublayer(model.hidden) for _ in range(SUBLAYERS)]
@@ -173,10 +175,11 @@ class Chain:
         for name, form in forms.items():
             if form.suits(self.model):
                 start = state if form.is_mhc else one_stream
-                graphs[name], result = _capture(partial(self.run, form.boundary, x, start))
+                run = partial(self.run, form.boundary, x, start)
+                graphs[name], result = _capture(run, self._main)
                 if form.is_mhc:
                     _check(f"{name}, {self.model.name}, {tokens} tokens", result, expected)
-        matmuls, _ = _capture(partial(self.run, _nothing, x, state))
+        matmuls, _ = _capture(partial(self.run, _nothing, x, state), self._main)
 
         added: dict[str, list[float]] = {name: [] for name in graphs}
         order, shuffle = [matmuls, *graphs.values()], random.Random(0).shuffle
@@ -200,10 +203,10 @@ def _check(what: str, result: Tensor, expected: Tensor) -> None:
         raise RuntimeError(f"the chain's result is off the reference's by {error:.1%}: {what}")
 
 
-def _capture(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+def _capture(run: Callable[[], Tensor], stream: Stream) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """Returns the graph, and the result of its first replay."""
     run()  # a peer compiles here
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         result = run()
     graph.replay()
     return graph, result

@@ -11,7 +11,7 @@ from slotmap import _chain, reference
 from slotmap._chain import FORMS, Chain, Form, Model
 from tests.integrations.sglang import source as sglang_source
 from tests.integrations.vllm import source as vllm_source
-from tests.support.late_streams import late_streams
+from tests.support.late_streams import POOLED_STREAMS, late_streams
 
 V4, V41 = Model("V4", 128, carries_mix=False), Model("V4.1", 128, carries_mix=True)
 each_model = pytest.mark.parametrize("model", [V4, V41], ids=["V4", "V4.1"])
@@ -27,7 +27,7 @@ def measure(monkeypatch):
     """Measures on the CPU, by a clock on which a chain takes 100 µs, and 3 for each fork."""
     graphs = late_streams(torch.device("cpu"), monkeypatch)
 
-    def capture(run):
+    def capture(run, stream):
         result = graphs.capture(run)
         return 100 + 3 * len(graphs.forks), result
 
@@ -136,6 +136,16 @@ def test_the_table_of_speedups():
         "| vllm | V4 | best form | 5.66 (4.00) | 0.90 (0.90) |  |",
         "| vllm | V4 | best form, or in place | 8.00 (8.00) | 0.90 (0.90) |  |",
     ]
+
+
+@pytest.mark.gpu
+def test_no_form_is_captured_on_its_side_stream():
+    def boundary(x, state, weights, side):
+        assert side != torch.cuda.current_stream()
+        return x, state
+
+    forms = {str(i): Form(boundary, is_mhc=False) for i in range(POOLED_STREAMS)}
+    assert Chain(V4).measure(forms, 1).keys() > forms.keys()
 
 
 def test_the_report_needs_a_gpu():

@@ -10,6 +10,7 @@ import torch
 
 from slotmap import mhc
 
+POOLED_STREAMS = 32  # of each priority, which torch.cuda.Stream() deals in turn
 _MIXES = ("post_mix", "comb_mix", "pre_mix")
 
 
@@ -43,7 +44,8 @@ class _Real(_Graphs):
     def capture(self, run):
         """Returns `run`'s results, from a replay."""
         run()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        main = torch.cuda.Stream(priority=-1)  # from another pool than any side stream
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=main):
             self.forks, self.main = [], torch.cuda.current_stream()
             try:
                 results = run()

@@ -56,8 +56,10 @@ _layer = _Layer()
 
 
 @cache
-def _own_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _own_stream(current: torch.cuda.Stream) -> torch.cuda.Stream:
+    """torch deals streams in turn from a small pool, so a new one could be the current one."""
+    stream = torch.cuda.Stream()
+    return torch.cuda.Stream() if stream == current else stream
 
 
 def choose(
@@ -74,7 +76,7 @@ def choose(
         return None
     if not _layer.may_fork:
         return offered
-    _layer.unjoined = _own_stream(residual.device) if offered is None else offered
+    _layer.unjoined = _own_stream(torch.cuda.current_stream()) if offered is None else offered
     vars(_layer.unjoined)[_HELD] = []
     return _layer.unjoined
 

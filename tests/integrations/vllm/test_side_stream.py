@@ -14,7 +14,7 @@ from tests.integrations.vllm import source as vllm_source
 from tests.integrations.vllm.layers import HIDDEN, ODD_CONFIG, TOLERANCE, activations
 from tests.integrations.vllm.source import GraphMode
 from tests.support.decoder import assert_near
-from tests.support.late_streams import late_streams
+from tests.support.late_streams import POOLED_STREAMS, late_streams
 
 BOUNDARIES = 4  # of two layers
 TOKENS = 17
@@ -155,6 +155,14 @@ def test_a_graph_may_reuse_what_a_fork_has_read(
     layers.check_v41(got, stack, x)
     assert len(graphs.forks) == BOUNDARIES
     assert (tokens, 4, HIDDEN) not in recorded
+
+
+@pytest.mark.gpu
+def test_the_plugins_stream_is_never_the_current_one():
+    current = torch.cuda.Stream()
+    for _ in range(POOLED_STREAMS):
+        _side_stream._own_stream.cache_clear()
+        assert _side_stream._own_stream(current) != current
 
 
 def test_code_that_walks_the_layers_for_itself_gets_no_fork(graphs, device):
