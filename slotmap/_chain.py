@@ -102,17 +102,17 @@ def _split(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Ten
     return new.layer_input, State(new.residual, *mixes, side)
 
 
-def _side(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    layer_input, state = _post_pre(partial(mhc.post_pre, side_stream=side), x, state, weights)
+def _side(
+    x: Tensor, state: State, weights: Weights, side: Stream, out: Tensor | None = None
+) -> tuple[Tensor, State]:
+    post_pre = partial(mhc.post_pre, out=out, side_stream=side)
+    layer_input, state = _post_pre(post_pre, x, state, weights)
     return layer_input, state._replace(unjoined=side)
 
 
 def _in_place(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    """As `_side`. The first boundary makes a residual, since every replay starts from its input."""
-    out = None if state.unjoined is None else state.residual
-    post_pre = partial(mhc.post_pre, out=out, side_stream=side)
-    layer_input, state = _post_pre(post_pre, x, state, weights)
-    return layer_input, state._replace(unjoined=side)
+    is_first = state.unjoined is None  # it must leave its residual for the next replay
+    return _side(x, state, weights, side, out=None if is_first else state.residual)
 
 
 def _nothing(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
