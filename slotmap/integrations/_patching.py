@@ -12,13 +12,14 @@ import ast
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from inspect import Parameter
-from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from slotmap.integrations._source import Module, Source
 
 Targets = dict[str, dict[str, Any]]
 
@@ -28,7 +29,7 @@ class Around:
     """A replacement that is called with the original, and then with the original's arguments."""
 
     wrapper: Callable[..., Any]
-    tested_versions_only: bool = False  # it relies on the original's body, which is not checked
+    needs_known_code: bool = False  # it is safe only around a body that we have tested
 
 
 @dataclass(frozen=True)
@@ -47,41 +48,52 @@ class Class:
 
     replacement: type
     internal: tuple[str, ...] = ()
+    # Given their class and a `Verifier`, makes a replacement that compares itself with theirs.
+    verified: Callable[..., type] | None = None
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A replacement that is made from the original, as the module is loaded."""
+
+    make: Callable[[Any], Any]
+
+
+def merged(tables: Iterable[Targets]) -> Targets:
+    targets: Targets = {}
+    for table in tables:
+        for module, rows in table.items():
+            targets.setdefault(module, {}).update(rows)
+    return targets
+
+
+def select(targets: Targets, keeps: Callable[[Any], bool]) -> Targets:
+    kept = {m: {n: row for n, row in rows.items() if keeps(row)} for m, rows in targets.items()}
+    return {module: rows for module, rows in kept.items() if rows}
 
 
 def replaced(targets: Targets) -> Targets:
     """`targets`, less the rows that are only checked."""
-    kept = {
-        module: {name: row for name, row in rows.items() if not isinstance(row, Used)}
-        for module, rows in targets.items()
-    }
-    return {module: rows for module, rows in kept.items() if rows}
+    return select(targets, lambda row: not isinstance(row, Used))
 
 
-def find_mismatches(package: Path, targets: Targets) -> Iterator[str]:
-    """Describes each target that is missing from the folder `package`, or has changed."""
-    for module, rows in targets.items():
-        stem = package.joinpath(*module.split(".")[1:])
-        files = [file for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()]
-        if not files:
-            yield f"{module} is missing"
+def find_mismatches(source: Source, targets: Targets) -> Iterator[str]:
+    """Describes each target that is missing, or whose parameters have changed."""
+    for path, rows in targets.items():
+        if not (module := source.module(path)):
+            yield f"{path} is missing"
             continue
-        tree = ast.parse(files[0].read_bytes())
         for name, row in rows.items():
-            yield from _compare(f"{module}.{name}", _find(tree, name), row)
+            yield from _compare(f"{path}.{name}", _find(module, name), row)
 
 
-def _find(scope: ast.Module | ast.ClassDef, name: str) -> ast.stmt | None:
+def _find(module: Module, name: str) -> ast.stmt | None:
     """The last definition of `name`; for `OBJECT.method`, that of the object."""
-    first, _, rest = name.partition(".")
-    for node in reversed(scope.body):
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == first:
-            return node if rest else None
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == first:
-            if not rest:
-                return node
-            return _find(node, rest) if isinstance(node, ast.ClassDef) else None
-    return None
+    if statements := module.definitions.get(name):
+        last = statements[-1]
+        return last if isinstance(last, ast.FunctionDef | ast.ClassDef) else None
+    owners = module.definitions.get(name.rpartition(".")[0], [])
+    return next((owner for owner in owners if isinstance(owner, ast.Assign)), None)
 
 
 def _compare(name: str, theirs: ast.stmt | None, row: Any) -> Iterator[str]:
@@ -199,6 +211,8 @@ def _is_static(row: Any, owner: type, method: str) -> bool:
 
 
 def _make_replacement(row: Any, owner: Any, name: str) -> Any:
+    if isinstance(row, Derived):
+        return row.make(getattr(owner, name))
     if not isinstance(row, Around):
         return row.replacement if isinstance(row, Class) else row
     original = getattr(owner, name)

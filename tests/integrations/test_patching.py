@@ -1,56 +1,13 @@
 """The patching machinery, on a small engine that each test writes for itself."""
 
-import dataclasses
 import importlib
 import sys
-import textwrap
 
 import pytest
 
-from slotmap.integrations._engine import Engine
 from slotmap.integrations._patching import Around, Class, Used, find_mismatches
-
-KERNELS = """
-    def scale(x, factor=2, *, bias=0.0):
-        return x * factor + bias
-
-    class Layer:
-        offset = 10
-
-        def forward(self, x):
-            return x + self.offset
-"""
-
-
-def negate(x, factor=2, *, bias=0.0):
-    return -(x * factor + bias)
-
-
-ROWS = {"scale": negate}
-
-
-@pytest.fixture
-def publish(tmp_path, monkeypatch):
-    """Writes the package `toy`, and returns an engine for it whose switch is on."""
-
-    def publish(kernels=KERNELS, version="2.1.0", rows=ROWS):
-        (tmp_path / "toy").mkdir()
-        (tmp_path / "toy/__init__.py").write_text(f"__version__ = {version!r}")
-        (tmp_path / "toy/kernels.py").write_text(textwrap.dedent(kernels))
-        (tmp_path / "toy/model.py").write_text("from toy.kernels import scale as alias")
-        monkeypatch.syspath_prepend(tmp_path)
-        return Engine("Toy", "toy", "SLOTMAP_TOY", {"2.1": {"all": {"toy.kernels": rows}}})
-
-    monkeypatch.setenv("SLOTMAP_TOY", "1")
-    monkeypatch.delenv("SLOTMAP_ALLOW_UNTESTED", raising=False)
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
-    yield publish
-    for name in ("toy", "toy.kernels", "toy.model"):
-        sys.modules.pop(name, None)
-
-
-def scale(x):
-    return importlib.import_module("toy.model").alias(x)
+from slotmap.integrations._source import Source
+from tests.integrations.toy import ROWS, negate, scale
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
@@ -120,12 +77,14 @@ class Layer:
 )
 def test_what_counts_as_a_mismatch(source, row, fault, tmp_path):
     (tmp_path / "kernels.py").write_text(source)
-    found = list(find_mismatches(tmp_path, {"toy.kernels": {"f": row}}))
+    found = list(find_mismatches(Source("toy", tmp_path), {"toy.kernels": {"f": row}}))
     assert [fault in line for line in found] == [True] * bool(fault)
 
 
 def test_a_missing_module_is_a_mismatch(tmp_path):
-    assert list(find_mismatches(tmp_path, {"toy.gone": ROWS})) == ["toy.gone is missing"]
+    assert list(find_mismatches(Source("toy", tmp_path), {"toy.gone": ROWS})) == [
+        "toy.gone is missing"
+    ]
 
 
 def test_a_name_that_is_gone_at_run_time_leaves_the_others_alone(publish):
@@ -134,56 +93,3 @@ def test_a_name_that_is_gone_at_run_time_leaves_the_others_alone(publish):
     with pytest.raises(AttributeError, match="Layer"):
         engine.activate()
     assert scale(3) == 6
-
-
-@pytest.mark.parametrize("version", ["2.1", "2.1.7", "2.1+cu130", "2.1.0.post1"])
-def test_a_tested_version_gets_no_warning(version, publish, caplog):
-    publish(version=version).activate()
-    assert caplog.messages == [f"slotmap is live in Toy {version}: all"]
-
-
-@pytest.mark.parametrize("version", ["2.0.9", "2.2.0", "2.10.0", "dev"])
-def test_an_untested_version_needs_the_setting(version, publish, monkeypatch, caplog):
-    engine = publish(version=version)
-    with pytest.raises(RuntimeError, match=rf"Toy 2\.1, got {version}. Set SLOTMAP_ALLOW_UNTESTED"):
-        engine.activate()
-    assert scale(3) == 6
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
-    engine.activate()
-    assert scale(3) == -6
-    assert caplog.messages[0].startswith(f"slotmap has not been tested with Toy {version}.")
-
-
-@pytest.mark.parametrize(("version", "expected"), [("2.1.0", -6), ("2.2.0", 6)])
-def test_a_row_can_be_for_tested_versions_only(version, expected, publish, monkeypatch):
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
-    row = Around(lambda f, *args, **kwargs: -f(*args, **kwargs), tested_versions_only=True)
-    assert publish(version=version, rows={"scale": row}).activate()
-    assert scale(3) == expected
-
-
-def test_an_untested_version_must_still_match(publish, monkeypatch):
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
-    with pytest.raises(RuntimeError, match=r"toy\.kernels\.scale takes \(x, factor=4"):
-        publish(KERNELS.replace("factor=2", "factor=4"), "3.0").activate()
-    assert scale(3) == 12
-
-
-def test_an_unknown_value_of_the_setting_is_refused(publish, monkeypatch):
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "yes")
-    with pytest.raises(ValueError, match="SLOTMAP_ALLOW_UNTESTED must be 1, 0 or unset, got 'yes'"):
-        publish(version="3.0").activate()
-
-
-@pytest.mark.parametrize(
-    ("version", "factor", "expected"),
-    [("2.1.0", 2, -6), ("2.2.0", 5, "newer"), ("2.0.0", 2, -6), ("2.3.0", 5, "newer")],
-)
-def test_a_version_takes_its_own_rows_or_the_newest_that_match(
-    version, factor, expected, publish, monkeypatch
-):
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
-    engine = publish(KERNELS.replace("factor=2", f"factor={factor}"), version)
-    newer = {"all": {"toy.kernels": {"scale": lambda x, factor=5, *, bias=0.0: "newer"}}}
-    dataclasses.replace(engine, releases={"2.2": newer} | engine.releases).activate()
-    assert scale(3) == expected

@@ -6,6 +6,7 @@ import importlib.util
 import operator
 import os
 import runpy
+import shutil
 import sys
 import types
 from dataclasses import dataclass
@@ -80,14 +81,14 @@ class PublishedSource:
         stem = self.folder.joinpath(*module.split(".")[1:])
         return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
 
-    def copy_with_edit(self, modules, destination, edited, old, new):
-        """Makes the imported package's source a copy of `modules`, with one of them changed."""
-        for module in {*modules, *self.real}:
-            source = self.path(module).read_text()
-            assert module != edited or old in source
-            copy = destination / self.path(module).relative_to(self.folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(source.replace(old, new) if module == edited else source)
+    def copy_with_edit(self, destination, edited, old, new):
+        """Makes the imported package's source a copy, of links, with one module changed."""
+        file = self.path(edited)
+        source = file.read_text()
+        assert old in source
+        shutil.copytree(self.folder, destination, copy_function=os.symlink, dirs_exist_ok=True)
+        (copy := destination / file.relative_to(self.folder)).unlink()
+        copy.write_text(source.replace(old, new))
         importlib.import_module(self.package).__path__ = [str(destination)]
 
     @contextlib.contextmanager

@@ -1,18 +1,17 @@
-"""The `sglang.srt.plugins` entry point. SGLang calls it in each of its processes."""
+"""The plugin for SGLang, which registers it in each of its processes."""
 
-from slotmap.integrations._engine import Engine
-from slotmap.integrations.sglang._targets import RELEASES
+from slotmap.integrations._engine import VERIFY, Engine, read_flag
+from slotmap.integrations.sglang._targets import DIGESTS, PARTS
 
-SGLANG = Engine("SGLang", "sglang", "SLOTMAP_SGLANG", RELEASES)
+SGLANG = Engine("SGLang", "sglang", "SLOTMAP_SGLANG", PARTS, DIGESTS)
 
 
 def register() -> None:
-    """SGLang logs any `Exception` from a plugin and serves without it, so a failure exits.
+    """SGLang's `HookRegistry` is not used: it logs a hook that fails, and applies the rest.
 
-    Its `HookRegistry` is not used for the same reason: it logs a hook that fails, and applies the
-    rest. Other plugins' hooks still apply, on top of our replacements.
+    Other plugins' hooks still apply, on top of our replacements.
     """
-    try:
-        SGLANG.activate()
-    except Exception as error:
-        raise SystemExit(f"{type(error).__name__}: {error}") from error
+    if read_flag(VERIFY):
+        raise ValueError(f"{VERIFY}=1 is for vLLM alone: unset it")
+    if plugin := SGLANG.activate():
+        plugin.announce()

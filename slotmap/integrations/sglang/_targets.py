@@ -1,9 +1,12 @@
-"""What the plugin replaces in SGLang: version -> part -> module -> name -> replacement.
+"""What the plugin replaces in SGLang: module -> name -> replacement.
 
 A function that chooses among SGLang's backends is replaced along with the kernels, so that no
 `SGLANG_OPT_*` setting takes a model off slotmap while the log says that it is live.
 """
 
+from pathlib import Path
+
+from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._patching import Around, Targets, Used, do_nothing
 from slotmap.integrations.sglang import _mhc_hy, _mhc_v4, _mhc_v41
 
@@ -63,4 +66,27 @@ _MHC: Targets = {
     "sglang.srt.runtime_context": {"get_parallel": Used()},
 }
 
-RELEASES = {"1.0.1": {"mhc": _MHC}}
+_LAYERS = (
+    f"{_MODELS}.deepseek_v4_boundary.HcReadCall.read",
+    f"{_MODELS}.hunyuan_v4.HYV4DecoderLayer.forward",
+    f"{_MODELS}.hunyuan_v4_flash.HYV4FlashDecoderLayer._ihc_pre",
+)
+
+PARTS = {"mhc": Part(_MHC, _LAYERS)}
+
+DIGESTS = Digests(
+    Path(__file__).with_name("digests.ini"),
+    general=(
+        # Settings, devices, batches and the compilers' plumbing.
+        "sglang.kernels.arch", "sglang.kernels.jit", "sglang.srt.distributed", "sglang.srt.environ",
+        "sglang.srt.layers.dp_attention", "sglang.srt.model_executor", "sglang.srt.runtime_context",
+        "sglang.srt.server_args", "sglang.srt.utils", "sglang.test", "*.batch_invariant_ops",
+        "*.deep_gemm_wrapper.configurer", "*.deepseek_common.utils", "sglang.srt.layers.attention",
+        # Only the type of an argument, whose gain and epsilon we take.
+        "sglang.srt.layers.layernorm.RMSNorm",
+        # Other hardware.
+        "*.amd", "*.hardware_backend", "*.npu",
+        # A whole model calls only the last post step and the head.
+        "*Model._forward_impl",
+    ),
+)  # fmt: skip

@@ -1,4 +1,4 @@
-"""slotmap inside vLLM 0.35. Importing this package does not import vLLM."""
+"""slotmap inside vLLM. Importing this package does not import vLLM."""
 
 from slotmap.integrations.vllm._block_tables import BlockTables
 

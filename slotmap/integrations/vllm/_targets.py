@@ -1,14 +1,17 @@
-"""What the plugin replaces in vLLM: version -> part -> module -> name -> replacement.
+"""What the plugin replaces in vLLM: part -> module -> name -> replacement.
 
 V4.1's `mhc_shifted_post_pre` stays vLLM's, so it still decides where the all-reduce runs, and then
 calls ours.
 """
 
+from pathlib import Path
 from typing import Any
 
+from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._patching import Around, Class, Targets, Used, do_nothing
 from slotmap.integrations.vllm import _mhc_hy, _mhc_v4, _mhc_v41, _side_stream
 from slotmap.integrations.vllm._block_tables import BlockTables
+from slotmap.integrations.vllm._twin_tables import TwinTables
 
 
 def _never_split(residual: Any, width: int, norm_weight: Any) -> bool:
@@ -19,12 +22,14 @@ def _never_split(residual: Any, width: int, norm_weight: Any) -> bool:
 _KERNELS = "vllm.model_executor.kernels.mhc"
 _V41 = "vllm.models.deepseek_v41.nvidia"
 
-# Another version's layer might read the mixes where we do not join, and keep its signature.
-_FORKING_LAYER = Around(_side_stream.fork_within, tested_versions_only=True)
+# A changed layer might read the mixes where we do not join, and keep its signature.
+_FORKING_LAYER = Around(_side_stream.fork_within, needs_known_code=True)
 
 _BLOCK_TABLES: Targets = {
     "vllm.v1.worker.gpu.block_table": {
-        "BlockTables": Class(BlockTables, internal=("init_block_table_layout_tensors",)),
+        "BlockTables": Class(
+            BlockTables, internal=("init_block_table_layout_tensors",), verified=TwinTables.of
+        ),
     },
 }
 
@@ -89,4 +94,24 @@ _MHC: Targets = {
     },
 }
 
-RELEASES = {"0.35": {"block_tables": _BLOCK_TABLES, "mhc": _MHC}}
+_HY_LAYERS = tuple(
+    f"vllm.models.hy_v4.nvidia.model.HYV4DecoderLayer.{method}"
+    for method in ("init_ihc_boundaries", "forward_ihc_fused", "_forward_ihc")
+)
+
+PARTS = {"block_tables": Part(_BLOCK_TABLES), "mhc": Part(_MHC, _HY_LAYERS)}
+
+DIGESTS = Digests(
+    Path(__file__).with_name("digests.ini"),
+    general=(
+        # Settings, devices, memory and the compilers' plumbing.
+        "vllm.config", "vllm.distributed", "vllm.envs", "vllm.logger", "vllm.platforms",
+        "vllm.model_executor.warmup", "vllm.triton_utils", "vllm.utils.deep_gemm._*",
+        "vllm.utils.import_utils", "vllm.utils.platform_utils", "vllm.utils.torch_utils",
+        "vllm.v1.worker.gpu.buffer_utils.Uva*",
+        # Other hardware.
+        "*.amd", "*.cpu", "*.xpu",
+        # A whole model calls only the last post step and the head, outside every fork.
+        "*Model.forward",
+    ),
+)  # fmt: skip

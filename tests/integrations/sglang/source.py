@@ -12,7 +12,7 @@ import torch
 
 from slotmap.integrations._patching import replaced
 from slotmap.integrations.sglang._plugin import register
-from slotmap.integrations.sglang._targets import RELEASES
+from slotmap.integrations.sglang._targets import PARTS
 from tests.support.decoder import Attention, Experts, FeedForward, Linear, RMSNorm, Settings
 from tests.support.published_source import PublishedSource
 
@@ -22,7 +22,7 @@ BOUNDARIES = "sglang.srt.layers.layer_boundary"
 LOADER = "sglang.srt.plugins"
 ALLOCATOR = "sglang.srt.distributed.device_communicators.pynccl_allocator"
 
-TARGETS = RELEASES["1.0.1"]["mhc"]
+TARGETS = PARTS["mhc"].targets
 REPLACED = replaced(TARGETS)
 
 _MODELS = ("deepseek_v4_boundary", "deepseek_common.moe_transport", "ernie55", "hunyuan_v4_flash")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from slotmap.integrations._patching import find_mismatches
+from slotmap.integrations._source import Source
 from slotmap.integrations.sglang import _mhc_v4
 from tests.integrations.sglang import source
 from tests.integrations.sglang.source import KERNELS, MODELS, REPLACED, SGLANG, TARGETS
@@ -33,7 +34,7 @@ def is_live():
 
 
 def test_every_replaced_name_and_signature_is_in_the_published_source():
-    assert list(find_mismatches(SGLANG.folder, TARGETS)) == []
+    assert list(find_mismatches(Source("sglang", SGLANG.folder), TARGETS)) == []
 
 
 def test_no_model_with_these_hyper_connections_is_missed():
@@ -73,17 +74,20 @@ def test_another_plugins_hook_wraps_our_replacement(load_plugins, monkeypatch):
 
 
 def test_an_unknown_setting_stops_sglang(load_plugins):
-    with pytest.raises(SystemExit, match="SLOTMAP_SGLANG must be 1, mhc, 0 or unset, got 'yes'"):
+    with pytest.raises(
+        SystemExit, match="SLOTMAP_SGLANG must be 1, 0, unset or any of mhc, got 'yes'"
+    ):
         load_plugins("yes")
 
 
-@pytest.mark.parametrize("version", ["1.0.0", "1.0.2", "1.0.10", "0.0.0.dev0"])
-def test_another_version_stops_sglang_unless_the_user_allows_it(version, load_plugins, monkeypatch):
-    importlib.import_module("sglang").__version__ = version
-    with pytest.raises(SystemExit, match=rf"supports SGLang 1\.0\.1, got {version}"):
+def test_it_does_not_pretend_to_verify(load_plugins, monkeypatch):
+    monkeypatch.setenv("SLOTMAP_VERIFY", "1")
+    with pytest.raises(SystemExit, match="SLOTMAP_VERIFY=1 is for vLLM alone"):
         load_plugins()
-    assert not is_live()
-    monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
+
+
+def test_another_version_with_the_same_code_is_accepted(load_plugins):
+    importlib.import_module("sglang").__version__ = "1.1.0.dev7"
     load_plugins()
     assert is_live()
 
@@ -92,6 +96,12 @@ def test_another_version_stops_sglang_unless_the_user_allows_it(version, load_pl
     ("module", "old", "new", "message"),
     [
         (f"{KERNELS}.mhc", "def prewarm_mhc_pre", "def prewarm", "prewarm_mhc_pre is missing"),
+        (
+            f"{MODELS}.deepseek_v4_mhc",
+            "VALUE = 2.0",
+            "VALUE = 1.0",
+            "changed: .*MHC_POST_MULT_VALUE",
+        ),
         (f"{KERNELS}.mhc_head", "sqrt: bool = False", "sqrt: bool = True", "fused_hc_head takes"),
         (f"{MODELS}.deepseek_v4_mhc", "    extend: bool", "    fp4: bool", "HcNextBoundary takes"),
         (f"{MODELS}.deepseek_v4_mhc", "world_size: int", "ranks: int", "run_attn_post takes"),
@@ -101,7 +111,7 @@ def test_another_version_stops_sglang_unless_the_user_allows_it(version, load_pl
 def test_a_changed_source_stops_sglang_and_nothing_is_swapped(
     module, old, new, message, load_plugins, tmp_path
 ):
-    SGLANG.copy_with_edit(TARGETS, tmp_path, module, old, new)
+    SGLANG.copy_with_edit(tmp_path, module, old, new)
     with pytest.raises(SystemExit, match=message):
         load_plugins()
     assert source.kernels().mhc_post is not _mhc_v4.post

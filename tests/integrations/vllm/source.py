@@ -6,9 +6,9 @@ import enum
 import os
 from unittest import mock
 
-from slotmap.integrations._patching import replaced
+from slotmap.integrations._patching import merged, replaced
 from slotmap.integrations.vllm._plugin import register
-from slotmap.integrations.vllm._targets import RELEASES
+from slotmap.integrations.vllm._targets import PARTS
 from tests.support.decoder import Linear, RMSNorm
 from tests.support.published_source import PublishedSource
 
@@ -23,7 +23,7 @@ KERNELS = "vllm.model_executor.kernels.mhc.tilelang"
 TORCH_CODE = "vllm.model_executor.kernels.mhc.torch"
 RAY_ENV = "vllm.ray.ray_env"
 
-TARGETS = {module: rows for part in RELEASES["0.35"].values() for module, rows in part.items()}
+TARGETS = merged(part.targets for part in PARTS.values())
 REPLACED = replaced(TARGETS)
 
 _ALSO_REAL = HY_MODEL, HY_FLASH_MODEL, TORCH_CODE, MOE_OUTPUT, RAY_ENV, "vllm.envs"

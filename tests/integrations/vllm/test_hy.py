@@ -40,6 +40,7 @@ def run(x, is_flash, is_last_stage):
     vars(model).update(
         start_layer=0, end_layer=2, enable_ihc=True, ihc_sequence_parallel=False, pp_buffers={}
     )
+    model.ihc_sp_min_tokens = 0
     model.layers = torch.nn.ModuleList(layer(CONFIG, None, prefix=f"layers.{i}") for i in range(2))
     model.hc_head = hy.HYV4HCHeadLayer(CONFIG, HIDDEN, hc_eps=CONFIG.hc_eps)
     model.norm = RMSNorm(HIDDEN, CONFIG.rms_norm_eps)

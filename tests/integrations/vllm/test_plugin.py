@@ -1,13 +1,13 @@
 """The plugin against vLLM's published source, which needs neither a GPU nor vLLM's dependencies."""
 
 import importlib
-import logging
 import re
 import sys
 
 import pytest
 
 from slotmap.integrations._patching import find_mismatches
+from slotmap.integrations._source import Source
 from slotmap.integrations.vllm import BlockTables, _mhc_v4
 from slotmap.integrations.vllm._plugin import register
 from tests.integrations.vllm import source as vllm_source
@@ -40,12 +40,12 @@ def live_parts():
 
 def test_an_unknown_setting_is_refused(monkeypatch):
     monkeypatch.setenv("SLOTMAP_VLLM", "yes")
-    with pytest.raises(ValueError, match=r"SLOTMAP_VLLM must be 1, block_tables, mhc.*got 'yes'"):
+    with pytest.raises(ValueError, match=r"SLOTMAP_VLLM must be 1, .* block_tables,mhc, got 'yes'"):
         register()
 
 
 def test_every_replaced_name_and_signature_is_in_the_published_source():
-    assert list(find_mismatches(VLLM.folder, TARGETS)) == []
+    assert list(find_mismatches(Source("vllm", VLLM.folder), TARGETS)) == []
 
 
 def test_no_model_with_these_hyper_connections_is_missed():
@@ -68,26 +68,22 @@ def test_every_mhc_warmup_that_the_models_register_is_stopped():
     assert registered == stopped | {"MEGA_MHC_KERNEL.register_warmup"}  # Blackwell's, which stays
 
 
-@pytest.mark.parametrize("imported_first", [False, True])
 @pytest.mark.parametrize(
-    ("setting", "parts"),
+    ("setting", "parts", "imported_first"),
     [
-        ("0", []),
-        ("1", ["block_tables", "mhc"]),
-        ("block_tables", ["block_tables"]),
-        ("mhc", ["mhc"]),
+        ("0", [], False),
+        ("1", ["block_tables", "mhc"], True),
+        ("block_tables", ["block_tables"], True),
+        ("mhc", ["mhc"], False),
+        ("block_tables,mhc", ["block_tables", "mhc"], False),
     ],
 )
-def test_a_setting_swaps_its_parts_and_says_so_once(
-    setting, parts, imported_first, switch, caplog, monkeypatch
-):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+def test_a_setting_swaps_its_parts(setting, parts, imported_first, switch):
     if imported_first:
         assert live_parts() == []
     switch(setting)
     switch(setting)
     assert live_parts() == parts
-    assert [line.split(": ")[1] for line in caplog.messages] == [", ".join(parts)] * bool(parts)
 
 
 def test_every_target_is_swapped_and_none_is_imported_early(switch):
@@ -100,25 +96,38 @@ def test_rays_data_parallel_actors_get_the_settings(switch, monkeypatch):
     monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY", "THE_USERS_OWN")
     switch("mhc")
     copied = importlib.import_module(vllm_source.RAY_ENV).get_env_vars_to_copy()
-    assert copied >= {"SLOTMAP_VLLM", "SLOTMAP_ALLOW_UNTESTED", "THE_USERS_OWN"}
+    assert copied >= {"SLOTMAP_VLLM", "SLOTMAP_ALLOW_UNTESTED", "SLOTMAP_VERIFY", "THE_USERS_OWN"}
 
 
-@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "0.350.0", "dev"])
-def test_another_version_is_refused_unless_the_user_allows_it(version, switch, monkeypatch):
-    importlib.import_module("vllm").__version__ = version
-    with pytest.raises(RuntimeError, match=rf"supports vLLM 0\.35, got {version}"):
+def test_a_nightly_with_the_same_code_is_accepted(switch):
+    importlib.import_module("vllm").__version__ = "0.37.1rc1.dev412+g0123abc"
+    switch("1")
+    assert live_parts() == ["block_tables", "mhc"]
+
+
+def test_a_changed_kernel_stops_its_part_alone(switch, tmp_path, monkeypatch):
+    kernels = "vllm.model_executor.kernels.mhc.tilelang_kernels"
+    VLLM.copy_with_edit(
+        tmp_path, kernels, "T.serial(sinkhorn_repeat - 1)", "T.serial(sinkhorn_repeat - 2)"
+    )
+    message = rf"changed: {kernels}\.mhc_pre_big_fuse.* SLOTMAP_VLLM=block_tables would still work"
+    with pytest.raises(RuntimeError, match=message):
         switch("1")
     assert live_parts() == []
     monkeypatch.setenv("SLOTMAP_ALLOW_UNTESTED", "1")
     switch("1")
     assert live_parts() == ["block_tables", "mhc"]
+    layer = importlib.import_module(vllm_source.V4_MODEL).DeepseekV4DecoderLayer
+    assert not hasattr(layer.forward, "__wrapped__")  # so it starts no side stream
 
 
 @pytest.mark.parametrize(
     ("module", "old", "new", "message"),
     [
         (TABLES, "cp_rank: int", "rank: int", r"BlockTables.__init__ takes \(self, block_sizes"),
-        (TABLES, "def clear_input", "def wipe_input", "BlockTables.wipe_input_block_tables is new"),
+        (TABLES, "def get_dummy_slot", "def idle_slot", "BlockTables.idle_slot_mappings is new"),
+        (TABLES, "slot_ids, PAD_ID)", "slot_ids, 0)", "_compute_slot_mappings_kernel.*=mhc would"),
+        (vllm_source.V4_MODEL, "n_splits=1,", "n_splits=2,", "DeepseekV4DecoderLayer.forward"),
         (vllm_source.V41_OPS, "def hc_expand", "def expand", "ops.mhc.hc_expand is missing"),
         (vllm_source.V41_OPS, "    *,", "    *, reduce=True,", "mhc_pre_delayed_ampere takes"),
         (OPS, "tile_n: int", "tile: int", "forward_cuda takes"),
@@ -129,7 +138,7 @@ def test_another_version_is_refused_unless_the_user_allows_it(version, switch, m
 def test_a_changed_source_is_refused_and_nothing_is_swapped(
     module, old, new, message, switch, tmp_path
 ):
-    VLLM.copy_with_edit(TARGETS, tmp_path, module, old, new)
+    VLLM.copy_with_edit(tmp_path, module, old, new)
     with pytest.raises(RuntimeError, match=message):
         switch("1")
     assert live_parts() == []
