@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.integrations import step_trace
-from benchmarks.integrations.deepseek_models import MODELS, VOCABULARY, randomize
+from benchmarks.integrations.deepseek_models import MODELS, VOCABULARY, register_random_loader
 from benchmarks.timing import tiny_kernel_us
 
 BATCHES = (1, 8, 32, 128)
@@ -26,7 +26,7 @@ SETTINGS = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "TORCH_COMPILE_DISABLE": "1",  # used only to load FP8 weights
 }
-_OPTIONS = {
+OPTIONS = {
     "load_format": "random",
     "skip_tokenizer_init": True,
     "tokenizer_mode": "hf",
@@ -47,11 +47,11 @@ _OPTIONS = {
 }
 
 
-def _prompt(seed: int, length: int) -> dict[str, list[int]]:
+def prompt(seed: int, length: int) -> dict[str, list[int]]:
     return {"prompt_token_ids": random.Random(seed).choices(range(VOCABULARY), k=length)}
 
 
-def _greedy(**options: Any) -> Any:
+def greedy(**options: Any) -> Any:
     from vllm import SamplingParams
 
     return SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
@@ -61,21 +61,14 @@ def _start_vllm(config: dict[str, Any]) -> Any:
     import vllm.plugins
 
     vllm.plugins.load_general_plugins()  # before any model is imported, as in vLLM
-    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
-
-    @register_model_loader("random")
-    class RandomLoader(DummyModelLoader):
-        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            for name, weight in model.named_parameters():
-                randomize(name, weight)
-
+    register_random_loader()
     # The class that vLLM would choose. Named here, it is not inspected in a further process.
     [name] = config["architectures"]
     module = importlib.import_module(f"vllm.models.{config['model_type']}")
     vllm.ModelRegistry.register_model(name, getattr(module, name))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return vllm.LLM(folder, **_OPTIONS)
+        return vllm.LLM(folder, **OPTIONS)
 
 
 class Engine:
@@ -89,14 +82,7 @@ class Engine:
         self._graph: Any = None
 
     def _prefill(self) -> None:
-        self.llm.generate([_prompt(0, PREFILL)], _greedy(max_tokens=1), use_tqdm=False)
-
-    def _logprobs(self, prompts: list[dict[str, list[int]]]) -> list[float]:
-        """Of 16 tokens over 8 steps. Each step is fed token 7, so that runs cannot part ways."""
-        watched = list(range(16))
-        sampling = _greedy(max_tokens=8, allowed_token_ids=[7], logprob_token_ids=watched)
-        outputs = self.llm.generate(prompts, sampling, use_tqdm=False)
-        return [s[t].logprob for out in outputs for s in out.outputs[0].logprobs for t in watched]
+        self.llm.generate([prompt(0, PREFILL)], greedy(max_tokens=1), use_tqdm=False)
 
     def _decode_graphs(self) -> Iterator[tuple[str, torch.cuda.CUDAGraph]]:
         """Each batch size with its graph, whose inputs are those of a real step."""
@@ -104,8 +90,8 @@ class Engine:
         running = [str(i) for i in range(max(BATCHES))]
         for i, request in enumerate(running):
             # Two prompts and the decodes before them make a full step: one shape to compile for.
-            sampling = _greedy(max_tokens=512, allowed_token_ids=[i])
-            engine.add_request(request, _prompt(i, CONTEXT - i // 2), sampling)
+            sampling = greedy(max_tokens=512, allowed_token_ids=[i])
+            engine.add_request(request, prompt(i, CONTEXT - i // 2), sampling)
         replayed, replay = [], manager.run_fullgraph
 
         def record(shape: Any) -> Any:
@@ -139,14 +125,18 @@ class Engine:
         end.synchronize()
         return start.elapsed_time(end) * 1e3
 
+    def serve(self) -> None:
+        """A full prefill and two decode steps at each batch size, for an engine that verifies."""
+        for batch in BATCHES:
+            prompts = [prompt(i, PREFILL // batch) for i in range(batch)]
+            self.llm.generate(prompts, greedy(max_tokens=3), use_tqdm=False)
+        self.llm.llm_engine.step()  # it finds the requests ended, and logs its tally
+
     def observe(self) -> dict[str, Any]:
         """Also runs every shape once, so that nothing compiles while another engine is timed."""
-        prompts = [_prompt(i, PREFILL // 8) for i in range(8)]
         observed = {
             "start_s": round(self.start_s, 1),
             "tables_from": type(self.runner.block_tables).__module__.partition(".")[0],
-            "logprobs": self._logprobs(prompts),
-            "logprobs_alone": [value for one in prompts for value in self._logprobs([one])],
         }
         list(self._decode_graphs())
         tiny_kernel_us()

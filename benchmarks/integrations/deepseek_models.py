@@ -15,6 +15,7 @@ from torch import Tensor
 VOCABULARY = 4096
 _EXPERTS = 8
 _FP8_BLOCK = 128
+_SHARDED = r"attn\.w(q_b|o_)|experts\.|embed_tokens|lm_head"
 
 _SHARED: dict[str, Any] = {
     "num_hidden_layers": 6, "vocab_size": VOCABULARY, "dtype": "bfloat16", "rms_norm_eps": 1e-6,
@@ -52,18 +53,33 @@ _FP8 = {
 MODELS = {"v4": _V4 | _FP8, "v41": _V41 | _FP8, "v4-bf16": _V4, "v41-bf16": _V41}
 
 
-def randomize(name: str, weight: Tensor) -> None:
-    """Fills a parameter by its name alone, so that every engine has the same model.
+def register_random_loader() -> None:
+    """Gives vLLM the `load_format` "random"."""
+    from vllm.distributed import get_ep_group, get_tp_group
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    @register_model_loader("random")
+    class RandomLoader(DummyModelLoader):
+        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+            for name, weight in model.named_parameters():
+                group = get_ep_group() if ".experts." in name else get_tp_group()
+                shard = group.rank_in_group if re.search(_SHARDED, name) else 0
+                randomize(name, weight, shard, model_config.hf_config.n_routed_experts)
+            torch.cuda.empty_cache()
+
+
+def randomize(name: str, weight: Tensor, shard: int = 0, experts: int = _EXPERTS) -> None:
+    """Fills a parameter by its name and shard alone, so that every engine has the same model.
 
     Activations stay near unit size.
     """
     if weight.is_meta:  # as some of V4.1's are
         return
-    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()) + shard)
     options: dict[str, Any] = {"generator": generator, "device": weight.device}
     noise = torch.randn(weight.shape, dtype=torch.float32, **options)
     if name.endswith("tid2eid"):  # distinct experts for each token
-        noise = torch.rand(len(weight), _EXPERTS, **options).argsort()[:, : weight.shape[1]]
+        noise = torch.rand(len(weight), experts, **options).argsort()[:, : weight.shape[1]]
     elif name.endswith("scale_inv"):  # a power of two near 1 / sqrt(fan-in)
         noise.fill_(2.0 ** -round(math.log2(_FP8_BLOCK * weight.shape[-1]) / 2))
     elif re.search(r"hc_\w+_scale|norm\.weight", name):

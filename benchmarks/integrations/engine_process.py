@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import os
+import re
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,6 +18,15 @@ LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_I
 
 class EngineFailed(RuntimeError):
     pass
+
+
+def read_tally(log: str) -> dict[str, Any] | None:
+    """What `SLOTMAP_VERIFY=1` last said that it had compared."""
+    pattern = r"calls of real requests \((.*)\)\. The worst error is (\S+) in a mix and (\S+)"
+    for calls, mix, activation in re.findall(pattern, log)[-1:]:
+        counts = {name: int(count) for name, count in map(str.split, calls.split(", "))}
+        return {"calls": counts, "mix": float(mix), "activation": float(activation)}
+    return None
 
 
 class EngineProcess:
@@ -32,6 +43,7 @@ class EngineProcess:
         self._pipe, theirs = context.Pipe()
         self._traceback_is = "above" if log is None else f"in {log}"
         environment = {"SLOTMAP_VLLM": str(int(plugin)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        environment["SLOTMAP_VERIFY"] = "0"
         arguments = make, environment | LOCAL | dict(settings or {}), log, theirs
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
@@ -56,6 +68,9 @@ class EngineProcess:
         return self.answer()
 
     def close(self) -> None:
+        if self._process.pid is not None and self._process.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with its workers
         self._process.kill()
         self._process.join()
 
@@ -63,6 +78,8 @@ class EngineProcess:
 def _serve(
     make: Callable[[], Any], environment: dict[str, str], log: Path | None, parent: Connection
 ) -> None:
+    os.setpgid(0, 0)
+    multiprocessing.current_process().daemon = False  # or vLLM could start no workers
     os.environ.update(environment)
     if log is not None:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), 2)

@@ -2,9 +2,9 @@
 
     python -m benchmarks.integrations.vllm_deepseek [--out FILE] [--traces FOLDER] [--cold]
 
-Random models do not give the same tokens both ways. So the distance between the two engines'
-logprobs is held against that between vLLM's own, in one batch and one prompt at a time. The engines
-start side by side, and are timed in turn. Each compiles what it needs, so a first run is slow.
+Random models do not give the same tokens both ways, so a third engine first serves each model under
+SLOTMAP_VERIFY=1. The engines start side by side, and are timed in turn. Each compiles what it
+needs, so a first run is slow.
 """
 
 import argparse
@@ -22,13 +22,12 @@ import torch
 
 from benchmarks.integrations.deepseek_engine import BATCHES, SETTINGS, Engine
 from benchmarks.integrations.deepseek_models import MODELS
-from benchmarks.integrations.engine_process import EngineFailed, EngineProcess
+from benchmarks.integrations.engine_process import EngineFailed, EngineProcess, read_tally
 from benchmarks.timing import machine
 
 SIDES = ("vllm", "slotmap")
 ROUNDS, MOST_ROUNDS, PREFILLS = 9, 90, 7
 MOST_DRIFT = 1.06  # of a tiny kernel's time within a round
-MOST_GAP = 2.0  # as a multiple of vLLM's own
 CACHES = (
     "TILELANG_CACHE_DIR",
     "DG_JIT_CACHE_DIR",
@@ -41,20 +40,11 @@ Pair = dict[str, EngineProcess]  # by side
 Result = dict[str, Any]
 
 
-def distance(first: Sequence[float], second: Sequence[float]) -> float:
-    return statistics.fmean(abs(a - b) for a, b in zip(first, second, strict=True))
-
-
-def observe(pair: Pair, patience_s: float) -> Result:
-    stock, ours = (pair[side].answer(patience_s) for side in SIDES)
-    logprobs = stock.pop("logprobs")
-    del ours["logprobs_alone"]
-    return {
-        "logprob_gap": distance(logprobs, ours.pop("logprobs")),
-        "logprob_noise": distance(logprobs, stock.pop("logprobs_alone")),
-        "vllm": stock,
-        "slotmap": ours,
-    }
+def observe(pair: Pair, verifying: EngineProcess, log: Path, patience_s: float) -> Result:
+    verifying.answer(patience_s)
+    verifying.close()
+    verified = read_tally(log.read_text(errors="replace"))
+    return {"verified": verified} | {side: pair[side].answer(patience_s) for side in SIDES}
 
 
 def time_step(pair: Pair) -> dict[str, float]:
@@ -87,17 +77,13 @@ def measure(pair: Pair, result: Result, stem: Path) -> None:
 
 
 def find_faults(result: Result) -> list[str]:
-    """A logprob that is not finite fails the first claim."""
-
     def ran_ours(side: str) -> list[bool]:
         steps = result[side]["kernels"].values()
         return [any("slotmap::mhc" in kernel["name"] for kernel in step) for step in steps]
 
-    gap, noise = result["logprob_gap"], result["logprob_noise"]
+    compared = " ".join((result["verified"] or {}).get("calls", ()))
     claims = {
-        f"the logprobs' gap of {gap:.4f} is within {MOST_GAP} times vLLM's own {noise:.4f}": (
-            gap <= MOST_GAP * noise < float("inf")
-        ),
+        "slots and mHC were verified": "slot_mappings" in compared and "post_pre" in compared,
         "each class of block tables is live": all(result[s]["tables_from"] == s for s in SIDES),
         "slotmap's mHC kernels run in every step with the plugin": all(ran_ours("slotmap")),
         "they run in none without it": not any(ran_ours("vllm")),
@@ -124,8 +110,9 @@ def tabulate(results: dict[str, Result]) -> Iterator[str]:
         yield f"| | a tiny kernel | {' | '.join(tiny)} | |"
     yield ""
     for model, result in results.items():
-        gap, noise = result["logprob_gap"], result["logprob_noise"]
-        yield f"{model}: logprobs differ by {gap:.4f}, and vLLM's from its own by {noise:.4f}."
+        calls, mix, activation = result["verified"].values()
+        errors = f"{mix:.1e} in a mix and {activation:.1e} in an activation"
+        yield f"{model}: {sum(calls.values())} calls agree with vLLM's, to {errors}."
         before, after = (result[side]["start_s"] for side in SIDES)
         yield f"{model}: the first token came after {before:.0f} → {after:.0f} s."
 
@@ -138,22 +125,26 @@ def run(
     models: Sequence[str], traces: Path, patience_s: float, is_cold: bool = False
 ) -> tuple[Result, list[str]]:
     """Returns the results of the models that are right, and what is wrong with the rest."""
-    pairs: dict[str, Pair] = {model: {} for model in models}
     results, faults = {}, {}
     with contextlib.ExitStack() as stack:
-        for model, pair in pairs.items():
-            for side in SIDES:
-                log = traces / f"{model}-{side}.log"
-                settings = SETTINGS | (empty_caches(stack) if is_cold else {})
-                pair[side] = EngineProcess(partial(Engine, model), side == "slotmap", settings, log)
-                stack.callback(pair[side].close)
-                pair[side].ask("observe")
+
+        def start(model: str, side: str, method: str, **more: str) -> EngineProcess:
+            settings = SETTINGS | more | (empty_caches(stack) if is_cold else {})
+            log = traces / f"{model}-{side}.log"
+            engine = EngineProcess(partial(Engine, model), side != "vllm", settings, log)
+            stack.callback(engine.close)
+            engine.ask(method)
+            return engine
+
+        pairs = {model: {side: start(model, side, "observe") for side in SIDES} for model in models}
+        verifying = {model: start(model, "verify", "serve", SLOTMAP_VERIFY="1") for model in models}
         for model, pair in pairs.items():
             try:
-                results[model] = observe(pair, patience_s)
+                log = traces / f"{model}-verify.log"
+                results[model] = observe(pair, verifying[model], log, patience_s)
             except EngineFailed as error:
                 faults[model] = [str(error)]
-                for engine in pair.values():
+                for engine in (*pair.values(), verifying[model]):
                     engine.close()  # or it might share the GPU with one that is being timed
         for model, result in results.items():
             try:

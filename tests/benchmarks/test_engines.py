@@ -11,6 +11,12 @@ from benchmarks.integrations import step_trace, vllm_deepseek
 from benchmarks.integrations.deepseek_models import randomize
 from benchmarks.integrations.engine_process import EngineFailed, EngineProcess
 
+TALLY = (
+    "slotmap agrees with vLLM in 15 calls of real requests (BlockTables.compute_slot_mappings 3, "
+    "mhc_fused_post_pre_tilelang 12). The worst error is 1.0e-03 in a mix and 4.0e-03 in an "
+    "activation."
+)
+
 
 class Toy:
     def setting(self, name):
@@ -61,16 +67,16 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
     class Canned:
         def __init__(self, make, plugin, settings, log):
             side = vllm_deepseek.SIDES[plugin]
-            answers = {"tables_from": side, "logprobs": [-1.0, -2.0 - 0.1 * plugin]}
-            answers |= {"kernel": f"{side}::mhc::boundary"}
+            answers = {"tables_from": side, "kernel": f"{side}::mhc::boundary", "log": TALLY}
             self.answers, self.step_us = answers | (changes if plugin else {}), 110 - 10 * plugin
+            log.write_text(self.answers["log"] if "SLOTMAP_VERIFY" in settings else "")
             self.batches = map(str, vllm_deepseek.BATCHES)
             self.ask = self.close = lambda *args: None
 
         def answer(self, patience_s):
             if "error" in self.answers:
                 raise EngineFailed(self.answers["error"])
-            return self.answers | {"logprobs_alone": [-1.2, -2.0], "start_s": 9}
+            return self.answers | {"start_s": 9}
 
         def call(self, method, *args):
             batches = [str(batch) for batch in vllm_deepseek.BATCHES]
@@ -94,7 +100,9 @@ def test_a_model_that_agrees_gets_its_figures(monkeypatch, tmp_path):
     lines = list(vllm_deepseek.tabulate(results))
     assert faults == []
     assert lines[2] == "| v4 | step" + " | 110 → 100 (1.100)" * 5 + " |"
-    assert lines[-2] == "v4: logprobs differ by 0.0500, and vLLM's from its own by 0.1000."
+    assert lines[-2] == (
+        "v4: 15 calls agree with vLLM's, to 1.0e-03 in a mix and 4.0e-03 in an activation."
+    )
     assert lines[-1] == "v4: the first token came after 9 → 9 s."
 
 
@@ -111,8 +119,8 @@ def test_a_round_counts_only_if_both_sides_launch_kernels_equally_fast():
 @pytest.mark.parametrize(
     ("changes", "fault"),
     [
-        ({"logprobs": [-1.0, -2.5]}, "gap of 0.2500"),
-        ({"logprobs": [-1.0, float("nan")]}, "gap of nan"),
+        ({"log": ""}, "slots and mHC were verified"),
+        ({"log": TALLY.replace("post_pre", "post")}, "slots and mHC were verified"),
         ({"tables_from": "vllm"}, "each class of block tables is live"),
         ({"kernel": "mhc_tilelang"}, "slotmap's mHC kernels run"),
         ({"tiny_kernel_us": 1.2}, "held steady in only 0 of 90 rounds"),
