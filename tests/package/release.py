@@ -1,14 +1,17 @@
-"""What a release commits us to. To record one, with the oldest torch that it supports:
+"""What a release commits us to. To record one, give it an entry in `VERSIONS`, and then run, with
+its own build and the oldest torch that it supports:
 
-python tests/package/release.py tests/package/released/<version>
+python -m tests.package.release tests/package/released/<version>
 """
 
 import importlib
 import inspect
+import io
 import json
 import pickle
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -23,7 +26,6 @@ MODULES = (
     "slotmap.integrations.transformers",
     "slotmap.integrations.vllm",
 )
-CONFIG = mhc.Config(0.1, 0.02, 0.003, 1.5, 2, 0.4, True)
 
 
 def describe(value):
@@ -55,14 +57,19 @@ def public_names():
 
 
 def op_schemas():
+    """Of the ops that an exported program can name: the private ones serve the backward pass."""
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("slotmap::")]
-    ops = [name.removeprefix("slotmap::") for name in sorted(names)]
+    ops = [name.removeprefix("slotmap::") for name in sorted(names) if "::_" not in name]
     return {op: str(getattr(torch.ops.slotmap, op).default._schema) for op in ops}
 
 
 class EveryOp(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
     def forward(self, x, residual, fn, scale, base, gain, table, starts, positions):
-        weights, options = (fn, scale, base), {"norm_weight": gain, "config": CONFIG}
+        weights, options = (fn, scale, base), {"norm_weight": gain, "config": self.config}
         first = mhc.pre(residual, *weights, **options)
         post = x, residual, first.post_mix, first.comb_mix
         narrow = fn[:, : x.shape[-1]], scale, base
@@ -73,7 +80,7 @@ class EveryOp(torch.nn.Module):
             *mhc.pre(residual, *narrow, pre_mix="first", projection_input=x),
             mhc.post(*post),
             *mhc.post_pre(*post, *weights, pre_mix=first.pre_mix, stream_mean=True, **options),
-            *mhc.coefficients(residual, *weights, config=CONFIG),
+            *mhc.coefficients(residual, *weights, config=self.config),
             mhc.collapse(residual, first.pre_mix, **options),
             *mhc.post_collapse(*post, "first")[:2],
             mhc.head(residual, fn[:4], scale[:1], base[:4], **options),
@@ -82,27 +89,111 @@ class EveryOp(torch.nn.Module):
         )
 
 
-def stored_objects():
+class EveryOpAndForm(EveryOp):
+    """Adds a model without a comb, and a decode with rows and int32 slots."""
+
+    def forward(self, x, residual, fn, scale, base, gain, table, starts, positions):
+        weights = fn[:8], scale[:2], base[:8]
+        post_mix = mhc.pre(residual, *weights, config=self.config).post_mix
+        rows, out = starts // 2 - 1, positions.new_zeros(3, dtype=torch.int32)
+        slotmap.compute_slot_mapping(table, None, positions, 16, out=out, idx_mapping=rows)
+        return (
+            *super().forward(x, residual, fn, scale, base, gain, table, starts, positions),
+            mhc.post(x, residual, post_mix, None),
+            *mhc.post_pre(x, residual, post_mix, None, *weights, config=self.config)[:3],
+            out,
+        )
+
+
+class Version(NamedTuple):
+    fields: dict  # all that its `Config` had, none at its default
+    defaults: dict  # of those fields, where today's differ or may come to
+    program: type[EveryOp]
+
+    @property
+    def config(self):
+        return mhc.Config(**self.fields)
+
+
+_FIELDS_1 = dict(
+    rms_eps=0.1, pre_eps=0.02, sinkhorn_eps=0.003, post_multiplier=1.5, sinkhorn_iters=2,
+    norm_eps=0.4, static_weights=True,
+)  # fmt: skip
+_FIELDS_2 = dict(shares_gpu=True, rms_eps_outside=True, post_eps=0.05, transpose_comb=True)
+VERSIONS = {
+    "1": Version(_FIELDS_1, {}, EveryOp),
+    "2": Version(_FIELDS_1 | _FIELDS_2, {"shares_gpu": False}, EveryOpAndForm),
+}
+
+
+def stored_objects(version):
     """Each field of a result holds its own name."""
     results = (mhc.Coefficients, mhc.Pre, mhc.PostPre, mhc.PostCollapse)
-    return [CONFIG, *slotmap.SlotMappingMode, *(cls(*cls._fields) for cls in results)]
+    return [version.config, *slotmap.SlotMappingMode, *(cls(*cls._fields) for cls in results)]
+
+
+def make_modules(config, default_config):
+    connections = (mhc.HyperConnection(8, 3, config=c) for c in (config, default_config))
+    return torch.nn.ModuleList([*connections, mhc.HyperHead(8, 3, config=config)])
+
+
+def run_modules(modules, x, gain):
+    """The hidden state, and the gradient of each parameter."""
+    *connections, head = modules
+    streams = ()
+    for connection in connections:
+        x, *streams = connection(x, *streams, norm_weight=gain)
+        x = x.tanh()
+    hidden = head(x, *streams, norm_weight=gain)
+    return hidden.detach(), *torch.autograd.grad(hidden.sin().sum(), list(modules.parameters()))
+
+
+def names_in_patched_pickles():
+    """Such a pickle opens under one transformers only, so we store what it needs of ours."""
+    from benchmarks.integrations.hf_models import MODELS, make_model
+    from slotmap.integrations.transformers import patch
+
+    names = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    for model in MODELS:
+        Unpickler(io.BytesIO(pickle.dumps(patch(make_model(model, 64, "cpu"))))).load()
+    return sorted(name for name in names if "slotmap" in name)
+
+
+def record_modules(folder, version):
+    modules = make_modules(version.config, mhc.Config())
+    for parameter in modules.parameters():
+        torch.nn.init.normal_(parameter)
+    inputs = torch.randn(5, 8), torch.randn(8)
+    torch.save((inputs, run_modules(modules, *inputs)), folder / "module_results.pt")
+    torch.save(modules, folder / "modules.pt")  # after a call, as a user's are
+    torch.save(modules.state_dict(), folder / "state_dict.pt")
 
 
 def record(folder):
+    version = VERSIONS[folder.name]
     folder.mkdir(parents=True)
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in public_names().items()]
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "schemas.json").write_text(json.dumps(op_schemas(), indent=0) + "\n")
-    (folder / "objects.pickle").write_bytes(pickle.dumps(stored_objects()))
+    (folder / "objects.pickle").write_bytes(pickle.dumps(stored_objects(version)))
+    (folder / "patched_names.json").write_text(json.dumps(names_in_patched_pickles()) + "\n")
 
     torch.manual_seed(0)
     floats = map(torch.randn, [(3, 8), (3, 4, 8), (24, 32), 3, 24, 8])
     inputs = (*floats, *map(torch.tensor, ([[7, 2]], [0, 2], [15, 16])))
-    program = torch.export.export(EveryOp(), inputs)
+    module = version.program(version.config)
+    program = torch.export.export(module, inputs)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the recording machine's paths
     torch.export.save(program, folder / "program.pt2")
-    torch.save((inputs, EveryOp()(*inputs)), folder / "results.pt")
+    torch.save((inputs, module(*inputs)), folder / "results.pt")
+    record_modules(folder, version)
 
 
 if __name__ == "__main__":

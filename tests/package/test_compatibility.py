@@ -2,17 +2,22 @@
 
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import pytest
 import torch
 from torch.export.passes import move_to_device_pass
 
-from slotmap import reference
+from slotmap import mhc, reference
 from tests.package import release
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
-pytestmark = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+
+
+def releases(holding="objects.pickle"):
+    folders = [folder for folder in RELEASES if (folder / holding).exists()]
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
 def still_accepts(new, old):
@@ -27,12 +32,14 @@ def still_accepts(new, old):
     )
 
 
+@releases()
 def test_public_names_keep_their_signatures(folder):
     today, released = release.public_names(), json.loads((folder / "signatures.json").read_text())
     assert released.keys() <= today.keys()
     assert [name for name, old in released.items() if not still_accepts(today[name], old)] == []
 
 
+@releases()
 def test_ops_keep_their_arguments_and_gain_only_trailing_ones_with_defaults(folder):
     for name, text in json.loads((folder / "schemas.json").read_text()).items():
         old, new = torch._C.parse_schema(text), getattr(torch.ops.slotmap, name).default._schema
@@ -42,10 +49,12 @@ def test_ops_keep_their_arguments_and_gain_only_trailing_ones_with_defaults(fold
         assert new.is_backward_compatible_with(old), name
 
 
+@releases()
 def test_pickles_open_whole(folder):
     loaded = pickle.loads((folder / "objects.pickle").read_bytes())
-    assert [(type(v), v) for v in loaded] == [(type(v), v) for v in release.stored_objects()]
-    assert hash(loaded[0]) == hash(release.CONFIG)
+    expected = release.stored_objects(release.VERSIONS[folder.name])
+    assert [(type(v), v) for v in loaded] == [(type(v), v) for v in expected]
+    assert hash(loaded[0]) == hash(expected[0])
     assert pickle.loads(pickle.dumps(loaded)) == loaded
 
 
@@ -54,6 +63,7 @@ def load_program(folder, device):
     return program, *torch.load(folder / "results.pt", map_location=device)
 
 
+@releases()
 def test_an_exported_program_gives_the_results_that_it_gave(folder, device):
     program, inputs, results = load_program(folder, device)
     for name in json.loads((folder / "schemas.json").read_text()):
@@ -61,12 +71,56 @@ def test_an_exported_program_gives_the_results_that_it_gave(folder, device):
     torch.testing.assert_close(program.module()(*inputs), results, rtol=1e-4, atol=1e-4)
 
 
+@releases()
 def test_an_exported_program_still_has_gradients(folder, device, monkeypatch):
     program, inputs, _ = load_program(folder, device)
     floats = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+    version = release.VERSIONS[folder.name]
+    module = version.program(version.config)
     monkeypatch.setattr(release, "mhc", reference)
     got, expected = (
         torch.autograd.grad(sum(r.square().sum() for r in run(*inputs)), floats)
-        for run in (program.module(), release.EveryOp())
+        for run in (program.module(), module)
     )
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+def fresh_modules(folder):
+    version = release.VERSIONS[folder.name]
+    return release.make_modules(version.config, mhc.Config(**version.defaults))
+
+
+def assert_modules_give_what_they_gave(modules, folder, device):
+    inputs, results = torch.load(folder / "module_results.pt", map_location=device)
+    got = release.run_modules(modules.to(device), *inputs)
+    torch.testing.assert_close(got, results, rtol=1e-3, atol=1e-3)
+
+
+@releases(holding="modules.pt")
+def test_pickled_modules_open_whole(folder, device):
+    loaded, fresh = torch.load(folder / "modules.pt", weights_only=False), fresh_modules(folder)
+    assert [module.config for module in loaded] == [module.config for module in fresh]
+    assert repr(loaded) == repr(fresh)
+    assert_modules_give_what_they_gave(loaded, folder, device)
+
+
+@releases(holding="state_dict.pt")
+def test_state_dicts_load_whole(folder, device):
+    modules = fresh_modules(folder)
+    modules.load_state_dict(torch.load(folder / "state_dict.pt"), strict=True)
+    assert_modules_give_what_they_gave(modules, folder, device)
+
+
+@releases(holding="patched_names.json")
+def test_a_pickled_patched_model_finds_its_names_and_comes_back_patched(folder):
+    """It calls the one name with transformers' class, and fills the result with the state."""
+    from benchmarks.integrations.hf_models import make_model
+    from slotmap.integrations.transformers import patch
+
+    (name,) = json.loads((folder / "patched_names.json").read_text())
+    head = make_model("DeepSeek-V4", 64, "cpu").model.hc_head
+    stock_class, streams = type(head), torch.randn(1, 3, 4, 64)
+    restored, expected = pkgutil.resolve_name(name)(stock_class), head(streams)
+    restored.__setstate__(head.__getstate__())
+    assert type(restored) is type(patch(head)) is not stock_class
+    torch.testing.assert_close(restored(streams), expected, rtol=1e-4, atol=1e-4)
