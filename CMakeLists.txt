@@ -42,8 +42,9 @@ list(JOIN codes [[","]] listed)
 set_source_files_properties(csrc/runtime/support.cpp PROPERTIES
   COMPILE_DEFINITIONS "SLOTMAP_ARCHITECTURES=\"${listed}\"")
 target_compile_options(_C PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-# Keep our CUDA runtime private, since torch brings its own.
-target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
+# Keep our CUDA and C++ runtimes private, since torch brings its own.
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__C; local: *; };")
+target_link_options(_C PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
 
 # Runs in every build, since a source that was deleted counts too.
 add_custom_target(fingerprints BYPRODUCTS fingerprints.cpp VERBATIM
@@ -57,5 +58,15 @@ if(SLOTMAP_SANITIZE)
   target_compile_options(_C PRIVATE ${sanitize} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
   target_link_options(_C PRIVATE ${sanitize})
 else()
-  target_link_options(_C PRIVATE LINKER:--strip-all)
+  target_link_options(_C PRIVATE LINKER:--strip-all LINKER:--gc-sections)
+  # A process has one shared libstdc++, often older than this compiler's, as under conda.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ HAS_STATIC_LIBSTDCXX)
+  if(HAS_STATIC_LIBSTDCXX)
+    target_link_options(_C PRIVATE -static-libstdc++)
+    # Or pybind11 would hand our exceptions to other modules, and so to the other C++ runtime.
+    target_compile_definitions(_C PRIVATE [[PYBIND11_STDLIB="_slotmap_libstdcpp"]])
+  else()
+    message(WARNING "libstdc++.a is missing, so the extension needs this system's libstdc++")
+  endif()
 endif()

@@ -16,6 +16,8 @@ def _load() -> None:
         raise ImportError(f"slotmap's extension is not built for Python {python}: {_REBUILD}")
     importlib.import_module("torch")  # here, so that its own failure is not reported as ours
     extension = importlib.import_module("slotmap._C")
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # loading the extension turns it on
+        raise ImportError("slotmap needs the GIL, which PYTHON_GIL=0 or -X gil=0 has forced off")
     stale = f"slotmap's extension, {extension.__file__}, is stale"
     # The first release has no fingerprints.
     if _fingerprints.interface() not in (None, getattr(extension, "INTERFACE_FINGERPRINT", "")):

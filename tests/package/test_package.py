@@ -62,6 +62,23 @@ def test_the_extension_links_neither_torch_nor_cuda():
     assert not [name for name in needed if re.search("torch|c10|cuda|nvrtc|cublas", name)]
 
 
+def test_the_extension_needs_no_newer_libstdcxx_than_torch_does():
+    listing = subprocess.check_output(["readelf", "--version-info", _C.__file__], text=True)
+    needed = re.findall(r"Name: ([A-Z]+)_([\d.]+)", listing)
+    newest = {"GLIBCXX": [3, 4, 25], "CXXABI": [1, 3, 11], "GCC": [7, 0, 0]}
+    assert "GLIBC" in dict(needed)
+    assert [
+        (name, version)
+        for name, version in needed
+        if name in newest and list(map(int, version.split("."))) > newest[name]
+    ] == []
+
+
+def test_the_extension_exports_nothing_that_could_meet_torch_s_runtimes():
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", _C.__file__], text=True)
+    assert [line.split()[-1] for line in symbols.splitlines()] == ["PyInit__C"]
+
+
 @pytest.mark.parametrize(
     ("code", "served"),
     [

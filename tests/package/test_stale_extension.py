@@ -21,8 +21,8 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def import_from(checkout, *options):
-    command = [sys.executable, *options, "-c", "import slotmap"]
+def import_from(checkout, *options, first="pass"):
+    command = [sys.executable, *options, "-c", f"{first}; import slotmap"]
     done = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
     return done.returncode, done.stderr
 
@@ -56,3 +56,8 @@ def test_a_missing_extension_says_how_to_build_it(checkout):
     (checkout / "slotmap" / EXTENSION.name).unlink()
     code, errors = import_from(checkout, "-E", "-S")  # so that no installed one is found
     assert code == 1 and "not built for Python 3." in errors and "pip install ." in errors
+
+
+def test_a_python_whose_gil_is_forced_off_is_refused(checkout):
+    code, errors = import_from(checkout, first="import sys; sys._is_gil_enabled = lambda: False")
+    assert code == 1 and "slotmap needs the GIL" in errors
