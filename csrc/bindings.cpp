@@ -8,6 +8,7 @@
 #include "mhc/bindings.h"
 #include "runtime/fast_method.h"
 #include "runtime/fingerprints.h"
+#include "runtime/gil.h"
 #include "runtime/gpu.h"
 #include "runtime/support.h"
 #include "runtime/tensor.h"
@@ -28,8 +29,7 @@ PYBIND11_MODULE(_C, module) {
   using block_table::Table;
   py::register_local_exception<block_table::RowFull>(module, "RowFull", PyExc_ValueError);
   module.def("compute_slot_mapping", &block_table::compute_slot_mapping);
-  module.def("block_table_load_kernels", &block_table::load_kernels,
-             py::call_guard<py::gil_scoped_release>());
+  module.def("block_table_load_kernels", &block_table::load_kernels, py::call_guard<WithoutGil>());
 
   py::class_<Table> table(module, "Table", py::module_local());
   table.def(py::init<const std::vector<py::handle>&, int, py::handle>())
@@ -38,6 +38,7 @@ PYBIND11_MODULE(_C, module) {
       .def("device_table", &Table::device_table)
       .def("gathered", &Table::gathered)
       .def("ids", &Table::ids)
+      .def("copy_ids", &Table::copy_ids)
       .def("lengths", &Table::lengths)
       .def("gather_nothing", &Table::gather_nothing)
       .def("clear", &Table::clear)
@@ -53,6 +54,7 @@ PYBIND11_MODULE(_C, module) {
   FastMethod<&Table::move_row>::define(table, "move_row");
   FastMethod<&Table::swap_row>::define(table, "swap_row");
   FastMethod<&Table::commit>::define(table, "commit");
+  FastMethod<&Table::commit_tables>::define(table, "commit_tables");
   FastMethod<&Table::map_slots>::define(table, "map_slots");
   FastMethod<&Table::map_padded_slots>::define(table, "map_padded_slots");
   FastMethod<&Table::gather>::define(table, "gather");

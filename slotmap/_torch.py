@@ -5,6 +5,7 @@ The private names are here for speed alone. The fallbacks give the same results,
 
 from collections.abc import Callable
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import torch
@@ -84,6 +85,12 @@ current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
 # For csrc/runtime/tensor.cpp too. Both take a tuple of tensors.
 increment_version = _private("_C._increment_version", torch.autograd.graph.increment_version)
 
+# For csrc/block_table/buffer.cpp. Nothing public counts a tensor's writes in place, so the fallback
+# shows one at every look.
+_LOOKS = count(-1, -1)
+EVER_NEW_VERSION = property(lambda tensor: next(_LOOKS))
+version_property = getattr(Tensor, "_version", EVER_NEW_VERSION)
+
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _has_global_hook = _private("nn.modules.module._has_any_global_hook", _may_be_so)
 if not vars(torch.nn.Module()).keys() >= set(_HOOK_TABLES):
@@ -91,14 +98,10 @@ if not vars(torch.nn.Module()).keys() >= set(_HOOK_TABLES):
 
 
 def has_hooks(module: torch.nn.Module, is_idle: Callable[[Any], bool] | None = None) -> bool:
-    """Whether calling `module` may run a hook, other than forward hooks that `is_idle` excuses."""
-    if (
-        _has_global_hook()
-        or module._forward_pre_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    ):
+    """Whether calling `module` may run a hook, but for forward ones that `is_idle` excuses."""
+    if _has_global_hook() or module._backward_pre_hooks or module._backward_hooks:
         return True
-    if not module._forward_hooks:
+    if not (module._forward_pre_hooks or module._forward_hooks):
         return False
-    return is_idle is None or not all(map(is_idle, module._forward_hooks.values()))
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return is_idle is None or not all(map(is_idle, hooks))

@@ -1,5 +1,7 @@
 #include "block_table/arguments.h"
 
+#include "runtime/gil.h"
+
 namespace slotmap::block_table {
 namespace {
 
@@ -37,8 +39,9 @@ int64_t read_integer(const char* op, const char* name, py::handle object) {
       throw py::type_error(
           concat(op, ": ", name, " must be an integer, got ", Py_TYPE(object.ptr())->tp_name));
     }
-    object = converted = py::reinterpret_steal<py::object>(PyNumber_Index(object.ptr()));
+    park_if_python_exits([&] { object = PyNumber_Index(object.ptr()); });
     if (!object) throw py::error_already_set();
+    converted = py::reinterpret_steal<py::object>(object);
   }
   int overflow;
   const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
@@ -89,12 +92,15 @@ Tensor read_out(const char* op, py::handle object, std::initializer_list<DType> 
   return out;
 }
 
-int count_slots(const Tensor& buffer, int64_t num_tokens) {
+Slots slots_of(const Tensor& buffer, int64_t num_tokens) {
   const int64_t size = buffer.size(-1);
   if (size < num_tokens || size > kMaxCount) {
     buffer.fail("must hold ", num_tokens, " to ", kMaxCount, " slots, got ", size);
   }
-  return size;
+  return {.data = buffer.data<char>(),
+          .byte_stride = buffer.stride(-1) * size_of(buffer.dtype()),
+          .size = static_cast<int>(size),
+          .is_int32 = buffer.dtype() == DType::kInt32};
 }
 
 void require_apart(const Tensor& input, const Tensor& output, const char* output_name) {

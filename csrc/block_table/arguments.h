@@ -32,8 +32,8 @@ Indices indices_of(const Tensor& vector);  // absent if the vector is
 Tensor read_out(const char* op, py::handle object, std::initializer_list<DType> dtypes, int rank,
                 Device device);
 
-// The number of slots along the last dimension of `buffer`, which must hold `num_tokens`.
-int count_slots(const Tensor& buffer, int64_t num_tokens);
+// The slots along the last dimension of `buffer`, which must hold `num_tokens`.
+Slots slots_of(const Tensor& buffer, int64_t num_tokens);
 
 // The kernels would read `input` while they write `output`.
 void require_apart(const Tensor& input, const Tensor& output, const char* output_name);

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 
 #include "block_table/arguments.h"
+#include "runtime/gil.h"
 
 namespace slotmap::block_table {
 namespace {
@@ -90,7 +91,10 @@ void read_array(const py::array& ids, const Destination& to, std::vector<int32_t
   }
   to.require_room(ids.size());
   // A packed and aligned copy. A uint64 that wraps becomes negative, and is refused as such.
-  const py::array wide = ids.attr("astype")("int64");
+  PyObject* copy;
+  park_if_python_exits([&] { copy = PyObject_CallMethod(ids.ptr(), "astype", "s", "int64"); });
+  if (copy == nullptr) throw py::error_already_set();
+  const py::array wide = py::reinterpret_steal<py::object>(copy);
   const auto* data = static_cast<const int64_t*>(wide.data());
   split_ids(wide.size(), [data](int64_t i) { return data[i]; }, to, blocks);
 }

@@ -21,7 +21,8 @@ Buffer::Buffer(const char* description, Tensor tensor, int dim)
       description_(description),
       dim_(dim),
       storage_(object().attr("untyped_storage")()),
-      storage_bytes_(py::len(storage_)) {}
+      storage_bytes_(py::len(storage_)),
+      version_property_(py::module_::import("slotmap._torch").attr("version_property")) {}
 
 // To follow the storage would be wrong: CUDA graphs hold the old address, and what a new block
 // holds need not be what we wrote.
@@ -47,6 +48,16 @@ py::object Buffer::prefix(int size) {
     views[0] = view;
   }
   return view;
+}
+
+void Buffer::look_for_writes() {
+  if (!storage_) return;
+  PyObject* const property = version_property_.ptr();
+  const auto version = py::reinterpret_steal<py::object>(
+      Py_TYPE(property)->tp_descr_get(property, object().ptr(), nullptr));
+  if (!version) throw py::error_already_set();
+  const int64_t count = PyLong_AsLongLong(version.ptr());
+  if (std::exchange(version_, count) != count) num_trusted_rows_ = 0;
 }
 
 }  // namespace slotmap::block_table

@@ -1,4 +1,4 @@
-// The step kernel's loops, for CPU tensors.
+// The kernels' loops, for CPU tensors.
 #include "block_table/launch.h"
 
 namespace slotmap::block_table {
@@ -19,6 +19,10 @@ void run_step_on_cpu(const FullPacket& packet) {
       work.apply_edit(edit_idx, kAlone);
     }
   }
+}
+
+void run_plain_mapping_on_cpu(const PlainMapping& mapping) {
+  for (int t = 0; t < mapping.slots.size; ++t) mapping.map_token(t);
 }
 
 }  // namespace slotmap::block_table

@@ -96,9 +96,8 @@ __global__ void __launch_bounds__(kThreads)
   if (job < work.group().num_edits) work.apply_edit(job, cta_lane());
 }
 
-template <class Slot>
 __global__ void __launch_bounds__(kThreads)
-    plain_mapping_kernel(const __grid_constant__ PlainMapping<Slot> mapping) {
+    plain_mapping_kernel(const __grid_constant__ PlainMapping mapping) {
   wait_then_release();
   const int t = blockIdx.x * kThreads + threadIdx.x;
   if (t < mapping.slots.size) mapping.map_token(t);
@@ -131,8 +130,7 @@ using Kernels = StepKernels<768, 3840, 12288, kMaxPayloadBytes>;
 void load_kernels(int device_index) {
   const StreamGuard on(find_gpu(device_index), nullptr);
   Kernels::load_all();
-  load(plain_mapping_kernel<int32_t>);
-  load(plain_mapping_kernel<int64_t>);
+  load(plain_mapping_kernel);
 }
 
 void launch_step(const FullPacket& packet, int payload_bytes, const StreamGuard& on) {
@@ -140,13 +138,9 @@ void launch_step(const FullPacket& packet, int payload_bytes, const StreamGuard&
   Kernels::launch_smallest(packet, payload_bytes, {.grid = grid, .block = kThreads}, on);
 }
 
-template <class Slot>
-void launch_plain_mapping(const PlainMapping<Slot>& mapping, const StreamGuard& on) {
+void launch_plain_mapping(const PlainMapping& mapping, const StreamGuard& on) {
   const unsigned grid = ceil_div(mapping.slots.size, kThreads);
-  launch(plain_mapping_kernel<Slot>, {.grid = grid, .block = kThreads}, on, mapping);
+  launch(plain_mapping_kernel, {.grid = grid, .block = kThreads}, on, mapping);
 }
-
-template void launch_plain_mapping(const PlainMapping<int32_t>&, const StreamGuard&);
-template void launch_plain_mapping(const PlainMapping<int64_t>&, const StreamGuard&);
 
 }  // namespace slotmap::block_table

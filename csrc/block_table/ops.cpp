@@ -15,21 +15,18 @@ int count_requests(const BatchTensors& in) {
   return in.query_start_loc ? in.query_start_loc.size(0) - 1 : in.positions.size(0);
 }
 
-template <class Slot>
 void map(const Tensor& table, const BatchTensors& in, int block_size, const Tensor& slots) {
-  const PlainMapping<Slot> mapping = {
-      .batch = in.describe(count_requests(in)),
-      .table = {.entries = {table.data(), 1, table.dtype()},
-                .row_bytes = table.stride(0) * size_of(table.dtype()),
-                .column_bytes = table.stride(1) * size_of(table.dtype()),
-                .num_rows = table.size(0),
-                .width = table.size(1)},
-      .paging = {.block_size = Divisor(block_size),
-                 .cp_size = Divisor(1),
-                 .cp_interleave = Divisor(1)},
-      .slots = {.data = slots.data<Slot>(),
-                .stride = slots.stride(0),
-                .size = count_slots(slots, in.positions.size(0))}};
+  const PlainMapping mapping = {.batch = in.describe(count_requests(in)),
+                                .table = {.entries = {table.data(), 1, table.dtype()},
+                                          .row_bytes = table.stride(0) * size_of(table.dtype()),
+                                          .column_bytes = table.stride(1) * size_of(table.dtype()),
+                                          .num_rows = table.size(0),
+                                          .width = table.size(1),
+                                          .max_id = INT64_MAX / block_size},
+                                .paging = {.block_size = Divisor(block_size),
+                                           .cp_size = Divisor(1),
+                                           .cp_interleave = Divisor(1)},
+                                .slots = slots_of(slots, in.positions.size(0))};
   if (mapping.slots.size == 0) return;
   const Queue queue(table.device());
   queue.submit([&] { queue.run(mapping); });
@@ -58,7 +55,7 @@ py::object compute_slot_mapping(py::handle block_table, py::handle query_start_l
   in.require_apart_from(slots, "out");
   require_apart(table, slots, "out");
 
-  (slots.dtype() == DType::kInt32 ? map<int32_t> : map<int64_t>)(table, in, size, slots);
+  map(table, in, size, slots);
   if (!out.is_none()) mark_written(py::make_tuple(out));
   return slots.object();
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "block_table/launch.h"
+#include "runtime/gil.h"
 #include "runtime/tensor.h"
 
 namespace slotmap::block_table {
@@ -22,7 +23,7 @@ class Queue {
   // without the GIL. On the CPU the GIL keeps other threads from freeing the memory in use.
   template <class Work>
   void submit(const Work& work) const {
-    std::optional<py::gil_scoped_release> released;
+    std::optional<WithoutGil> released;
     if (stream_) released.emplace();
     work();
   }
@@ -31,8 +32,7 @@ class Queue {
     stream_ ? launch_step(packet, payload_bytes, *stream_) : run_step_on_cpu(packet);
   }
 
-  template <class Slot>
-  void run(const PlainMapping<Slot>& mapping) const {
+  void run(const PlainMapping& mapping) const {
     stream_ ? launch_plain_mapping(mapping, *stream_) : run_plain_mapping_on_cpu(mapping);
   }
 

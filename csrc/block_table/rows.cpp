@@ -67,6 +67,13 @@ void Rows::clear() noexcept {
   pending_.clear();
 }
 
+void Rows::invalidate_device() noexcept {
+  for (int row = 0; row < num_rows(); ++row) {
+    mark_changed(row, 0);
+    device_rows_[row].length = width_;
+  }
+}
+
 Rows::Packed Rows::pack_edits(std::span<std::byte> payload, int offset) {
   constexpr int kEditWords = sizeof(RowEdit) / sizeof(int32_t);
   RowEdit* const edits = reinterpret_cast<RowEdit*>(payload.data() + offset);

@@ -26,6 +26,8 @@ class Rows {
   void move(int source, int target) noexcept;                   // leaves the source empty
   void swap(int a, int b) noexcept;
   void clear() noexcept;  // the caller zeroes the device's copy
+  // The device's copy may hold anything: every row is pending, to its full width.
+  void invalidate_device() noexcept;
 
   bool has_pending() const { return !pending_.empty(); }
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 
 #include "runtime/common.h"
 
@@ -43,7 +42,7 @@ class Indices {
 };
 
 struct Batch {
-  Indices query_start_loc;  // [num_reqs + 1]
+  Indices query_start_loc;  // [num_reqs + 1]; if absent, request i has token i alone
   Indices positions;        // [num_tokens]
   Indices idx_mapping;      // [num_reqs]; if absent, request i has row i
   int num_reqs;
@@ -62,6 +61,8 @@ struct Token {
 SLOTMAP_HOST_DEVICE Token find_token(const Batch& batch, int t) {
   if (t >= batch.num_tokens || batch.num_reqs == 0) return {kNoRow};
   const Indices& starts = batch.query_start_loc;
+  if (!starts)
+    return t < batch.num_reqs ? Token{batch.row_of(t), batch.positions[t]} : Token{kNoRow};
 
   // This guess is right for decodes and for one prefill after them, and then all five loads share
   // one trip to memory. A && in place of a & would put them in series.
@@ -77,12 +78,6 @@ SLOTMAP_HOST_DEVICE Token find_token(const Batch& batch, int t) {
     (starts[middle] <= t ? low : high) = middle;
   }
   return {batch.row_of(low), token.position};
-}
-
-// The same for a batch without query_start_loc, in which every request has one token.
-SLOTMAP_HOST_DEVICE Token find_only_token(const Batch& batch, int t) {
-  if (t >= batch.num_tokens || t >= batch.num_reqs) return {kNoRow};
-  return {batch.row_of(t), batch.positions[t]};
 }
 
 // Divides numbers that are not negative. A GPU takes about 100 cycles unless it can shift.
@@ -111,9 +106,10 @@ struct Paging {
 };
 
 // The slot formula. `table` has num_rows, width, and block(row, column), which is negative for a
-// column that is not live.
+// column that is not live. A slot above `max_slot` is unmapped too.
 template <class Table>
-SLOTMAP_HOST_DEVICE int64_t slot_of(Token token, const Paging& paging, const Table& table) {
+SLOTMAP_HOST_DEVICE int64_t slot_of(Token token, const Paging& paging, const Table& table,
+                                    uint64_t max_slot) {
   if (token.row == kNoRow) return kPadSlot;
   if ((token.row < 0) | (token.row >= table.num_rows) | (token.position < 0)) return kUnmapped;
 
@@ -128,42 +124,54 @@ SLOTMAP_HOST_DEVICE int64_t slot_of(Token token, const Paging& paging, const Tab
   const int64_t column = paging.block_size.divide(position);
   if (column >= table.width) return kUnmapped;
   const int64_t block = table.block(token.row, column);
-  return block < 0 ? kUnmapped : position + (block - column) * paging.block_size.value();
+  const uint64_t slot =
+      position + (static_cast<uint64_t>(block) - column) * paging.block_size.value();
+  return (block < 0) | (slot > max_slot) ? kUnmapped : static_cast<int64_t>(slot);
 }
 
-// Where slots go. All `size` of them are written, since a graph may read past the batch.
-template <class Slot>
+// Where slots go: a vector of int32 or int64. All `size` of them are written, since a graph may
+// read past the batch.
 struct Slots {
-  Slot* data;
-  int64_t stride;  // in elements
+  char* data;
+  int64_t byte_stride;
   int size;
+  bool is_int32;
+
+  SLOTMAP_HOST_DEVICE uint64_t max_slot() const { return is_int32 ? INT32_MAX : INT64_MAX; }
+
+  SLOTMAP_HOST_DEVICE void store(int t, int64_t slot) const {
+    char* const target = data + t * byte_stride;
+    if (slot == kUnmapped) slot = kPadSlot;
+    if (is_int32) {
+      *reinterpret_cast<int32_t*>(target) = static_cast<int32_t>(slot);
+    } else {
+      *reinterpret_cast<int64_t*>(target) = slot;
+    }
+  }
 };
 
-// A table that the caller owns, in which every id from 0 to 2^31 - 1 counts as live.
+// A table that the caller owns, in which every id from 0 up counts as live.
 struct PlainTable {
   Indices entries;
   int64_t row_bytes, column_bytes;  // strides
   int64_t num_rows, width;
+  int64_t max_id;  // the last whose block starts at a slot that int64 can hold
 
   SLOTMAP_HOST_DEVICE int64_t block(int64_t row, int64_t column) const {
     const int64_t id = entries.at(row * row_bytes + column * column_bytes);
-    return id <= INT32_MAX ? id : -1;
+    return id <= max_id ? id : -1;
   }
 };
 
 // The work of slotmap.compute_slot_mapping.
-template <class Slot>
 struct PlainMapping {
   Batch batch;
   PlainTable table;
   Paging paging;
-  Slots<Slot> slots;
+  Slots slots;
 
   SLOTMAP_HOST_DEVICE void map_token(int t) const {
-    const Token token = batch.query_start_loc ? find_token(batch, t) : find_only_token(batch, t);
-    const int64_t slot = slot_of(token, paging, table);
-    const bool is_slot = 0 <= slot && slot <= std::numeric_limits<Slot>::max();
-    slots.data[t * slots.stride] = is_slot ? slot : kPadSlot;
+    slots.store(t, slot_of(find_token(batch, t), paging, table, slots.max_slot()));
   }
 };
 

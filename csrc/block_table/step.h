@@ -40,8 +40,8 @@ struct GroupStep {
 
 struct Step {
   Batch batch;
-  Slots<int64_t> slots;  // of the first group; of size 0 if none are wanted
-  int64_t slots_group_stride;
+  Slots slots;                  // of the first group; of size 0 if none are wanted
+  int64_t slots_group_stride;   // in bytes
   Indices num_computed_tokens;  // [num_rows]; if absent, no window is masked
   int num_groups;
   int num_rows;
@@ -89,7 +89,9 @@ class GroupWork {
         step_(step),
         payload_(payload),
         group_(reinterpret_cast<const GroupStep*>(payload)[group_idx]),
-        slots_(step.slots.data + group_idx * step.slots_group_stride) {}
+        slots_(step.slots) {
+    slots_.data += group_idx * step.slots_group_stride;
+  }
 
   const int num_rows, width;
 
@@ -103,15 +105,14 @@ class GroupWork {
     return table_row(row_idx)[column] | -int{column >= group_.lengths[row_idx]};
   }
 
-  SLOTMAP_HOST_DEVICE void store_slot(int t, int64_t slot) const {
-    slots_[t * step_.slots.stride] = slot;
-  }
+  SLOTMAP_HOST_DEVICE void store_slot(int t, int64_t slot) const { slots_.store(t, slot); }
 
   // Returns whether the token must be counted as unmapped.
   SLOTMAP_HOST_DEVICE bool map_token(int t) const {
-    const int64_t slot =
-        group_.has_slots ? slot_of(find_token(step_.batch, t), group_.paging, *this) : kPadSlot;
-    store_slot(t, slot == kUnmapped ? kPadSlot : slot);
+    const int64_t slot = group_.has_slots ? slot_of(find_token(step_.batch, t), group_.paging,
+                                                    *this, slots_.max_slot())
+                                          : kPadSlot;
+    store_slot(t, slot);
     return slot == kUnmapped;
   }
 
@@ -208,7 +209,7 @@ class GroupWork {
   const Step& step_;
   const std::byte* payload_;
   const GroupStep group_;
-  int64_t* slots_;
+  Slots slots_;
 };
 
 }  // namespace slotmap::block_table

@@ -13,7 +13,7 @@ Table::Table(const std::vector<py::handle>& layouts, int num_rows, py::handle sl
     : Table(Groups(), num_rows, Tensor::output("BlockTable", "the slot buffer", slots),
             std::make_shared<std::mutex>()) {
   if (device().is_cuda()) {
-    const py::gil_scoped_release released;  // loading may wait for the GPU
+    const WithoutGil released;  // loading may wait for the GPU
     load_kernels(device().index);
   }
   for (const py::handle layout : layouts) {
@@ -26,10 +26,25 @@ Table Table::select(int group_idx) const {
   return {Groups{groups_.at(group_idx)}, num_rows_, slots_.select(0, group_idx), mutex_};
 }
 
+py::tuple Table::copy_ids() const {
+  const py::tuple copies(num_groups());
+  std::vector<int32_t*> targets;
+  for (int g = 0; g < num_groups(); ++g) {
+    py::array_t<int32_t> copy(groups_[g]->table.shape());
+    targets.push_back(copy.mutable_data());
+    copies[g] = copy;
+  }
+  const Lock lock = lock_rows();
+  for (int g = 0; g < num_groups(); ++g) {
+    std::copy_n(groups_[g]->rows.ids(), groups_[g]->table.numel(), targets[g]);
+  }
+  return copies;
+}
+
 Table::Lock Table::lock_rows() const {
   Lock lock(*mutex_, std::try_to_lock);
   if (!lock) {
-    const py::gil_scoped_release released;  // the holder needs the GIL to finish
+    const WithoutGil released;  // the holder needs the GIL to finish
     lock.lock();
   }
   return lock;
@@ -69,13 +84,14 @@ void Table::keep_buffers_for(const Queue& queue) {
   known_streams_.push_back(handle);
 }
 
-void Table::tell_autograd(Writes writes) const {
+void Table::tell_autograd(Writes writes) {
   if (groups_.empty()) return;
   const bool gathered = writes.gathered && groups_.front()->gathered;  // a selected group has one
   const py::tuple tensors(writes.slots + (writes.tables + gathered) * num_groups());
   if (tensors.empty()) return;
   int count = 0;
-  const auto add = [&](const Tensor& buffer) {
+  const auto add = [&](Buffer& buffer) {
+    buffer.count_own_write();
     PyTuple_SET_ITEM(tensors.ptr(), count++, buffer.object().release().ptr());
   };
   if (writes.slots) add(slots_);

@@ -29,6 +29,7 @@ class Table {
   py::object device_table(int group_idx) const { return groups_.at(group_idx)->table.object(); }
   py::object gathered(int group_idx) const { return groups_.at(group_idx)->gathered.object(); }
   py::array ids(int group_idx) const { return host_ids(groups_.at(group_idx)); }
+  py::tuple copy_ids() const;  // of every group, between two edits
   py::array lengths(int group_idx) const { return host_lengths(groups_.at(group_idx)); }
 
   // table_edits.cpp: on the host alone.
@@ -42,6 +43,7 @@ class Table {
 
   // table_steps.cpp: one launch each. They return views of the buffers, or of `out`.
   void commit(py::handle num_reqs);
+  void commit_tables();  // leaves it to each gather to heal the rows that it returns
   py::object map_slots(py::handle num_reqs, py::handle query_start_loc, py::handle positions,
                        py::handle idx_mapping, py::handle out);
   // For a request in each entry of idx_mapping; `positions` may be of any length.
@@ -51,7 +53,7 @@ class Table {
                    py::handle num_computed_tokens, py::handle out);
   py::tuple prepare(py::handle idx_mapping, py::handle query_start_loc, py::handle positions,
                     py::handle num_reqs_padded, py::handle num_computed_tokens);
-  void gather_nothing();  // zeroes what is dirty
+  void gather_nothing(int num_reqs);  // zeroes these rows, and what is dirty
 
   // table.cpp: these trust nothing that the device's buffers hold.
   void clear();
@@ -62,7 +64,10 @@ class Table {
 
  private:
   using Groups = std::vector<std::shared_ptr<Group>>;
-  enum class Edits { kLeave, kUpload };
+  struct Sync {  // what a step brings up to date, a caller's writes to it included
+    bool tables;
+    int num_gathered_rows;
+  };
   using Lock = std::unique_lock<std::mutex>;
   struct Writes {  // to the buffers that callers see
     bool slots, tables, gathered;
@@ -92,8 +97,8 @@ class Table {
   py::tuple gathered_prefixes(int num_reqs);
 
   // table_run.cpp. `gather_out` takes the place of the groups' own gathered tables.
-  void run(const char* op, const Step& planned, Edits edits,
-           std::span<const Tensor> gather_out = {});
+  void run(const char* op, const Step& planned, Sync sync, std::span<const Tensor> gather_out = {});
+  void heal(const Queue& queue, Sync sync);
 
   Lock lock_rows() const;
   void require_in_place(const char* op) const;
@@ -101,7 +106,7 @@ class Table {
   Lock lock_buffers(const char* op, const Queue& queue);
   void keep_buffers_for(const Queue& queue);
   void reset(const char* op, Writes writes);
-  void tell_autograd(Writes writes) const;
+  void tell_autograd(Writes writes);
 
   Groups groups_;
   int num_rows_;

@@ -54,12 +54,32 @@ void send(const Queue& queue, const Step& step, std::span<const std::shared_ptr<
 
 }  // namespace
 
-void Table::run(const char* op, const Step& planned, Edits edits,
+// Has the next launch rewrite what a caller may have written to. A capture runs nothing, so that
+// waits for the commit before the replay.
+void Table::heal(const Queue& queue, Sync sync) {
+  for (const auto& group : groups_) {
+    if (sync.tables && group->table.has_suspect_rows(num_rows_) && !queue.is_capturing()) {
+      group->table.trust_rows(num_rows_);
+      group->rows.invalidate_device();
+    }
+    if (group->gathered.has_suspect_rows(sync.num_gathered_rows) && !queue.is_capturing()) {
+      group->gathered.trust_rows(sync.num_gathered_rows);
+      queue.submit([&] { queue.fill(group->dirty_lengths, -1, sync.num_gathered_rows); });
+    }
+  }
+}
+
+void Table::run(const char* op, const Step& planned, Sync sync,
                 std::span<const Tensor> gather_out) {
   if (groups_.empty()) return;
+  for (const auto& group : groups_) {
+    if (sync.tables) group->table.look_for_writes();
+    if (sync.num_gathered_rows > 0) group->gathered.look_for_writes();
+  }
   const Queue queue(device());
   Lock lock = lock_buffers(op, queue);
-  const bool uploads = edits == Edits::kUpload && std::ranges::any_of(groups_, has_pending);
+  heal(queue, sync);
+  const bool uploads = sync.tables && std::ranges::any_of(groups_, has_pending);
   if (!uploads && !has_work(planned)) return;
 
   queue.submit([&] {

@@ -30,8 +30,11 @@ void Table::check_overlaps(const char* op, const Check& check) const {
 void Table::commit(py::handle num_reqs) {
   constexpr const char* op = "commit_block_table";
   if (!num_reqs.is_none()) read_count(op, "num_reqs", num_reqs, 0, num_rows_);
-  run(op, {}, Edits::kUpload);
+  // The gathered tables too, since a graph's `prepare` may come next.
+  run(op, {}, {.tables = true, .num_gathered_rows = num_rows_});
 }
+
+void Table::commit_tables() { run("apply_staged_writes", {}, {.tables = true}); }
 
 py::object Table::map_slots(py::handle num_reqs, py::handle query_start_loc, py::handle positions,
                             py::handle idx_mapping, py::handle out) {
@@ -40,7 +43,9 @@ py::object Table::map_slots(py::handle num_reqs, py::handle query_start_loc, py:
   const int count = read_count(op, "num_reqs", num_reqs, 0, has_mapping ? kMaxCount : num_rows_);
   const BatchTensors in = {
       .query_start_loc =
-          read_index_vector(op, "query_start_loc", query_start_loc, device(), count + 1),
+          query_start_loc.is_none()
+              ? Tensor()
+              : read_index_vector(op, "query_start_loc", query_start_loc, device(), count + 1),
       .positions = read_index_vector(op, "positions", positions, device()),
       .idx_mapping = has_mapping
                          ? read_index_vector(op, "idx_mapping", idx_mapping, device(), count)
@@ -49,7 +54,7 @@ py::object Table::map_slots(py::handle num_reqs, py::handle query_start_loc, py:
 
   Step step = {.batch = in.describe(count)};
   plan_slots(op, step, in, slots, step.batch.num_tokens);
-  run(op, step, Edits::kLeave);
+  run(op, step, {});
   return finish_slots(slots, step.batch.num_tokens);
 }
 
@@ -64,7 +69,7 @@ py::object Table::map_padded_slots(py::handle idx_mapping, py::handle query_star
 
   Step step = {.batch = in.describe(in.idx_mapping.size(0))};
   plan_slots(op, step, in, slots, num_tokens);
-  run(op, step, Edits::kLeave);
+  run(op, step, {});
   return finish_slots(slots, num_tokens);
 }
 
@@ -82,13 +87,14 @@ py::tuple Table::gather(py::handle idx_mapping, py::handle num_reqs_padded,
   if (out.is_none()) {
     plan_gather(op, step, in);
     const int num_padded = read_padded(num_rows_);
-    run(op, step, Edits::kLeave);
+    // No further rows: vLLM's DeepSeek-V4 clamps the result in place, every step.
+    run(op, step, {.num_gathered_rows = num_padded});
     return gathered_prefixes(num_padded);
   }
 
   step.num_gathered_rows = read_padded(kMaxCount);
   const std::vector<Tensor> tables = read_gather_out(op, out, in, step.num_gathered_rows);
-  run(op, step, Edits::kLeave, tables);
+  run(op, step, {}, tables);
   if (overlap(tables, groups_, &Group::gathered)) mark_gathered_dirty(num_rows_);
   py::tuple results(num_groups());
   for (int g = 0; g < num_groups(); ++g) {
@@ -113,11 +119,14 @@ py::tuple Table::prepare(py::handle idx_mapping, py::handle query_start_loc, py:
       num_reqs_padded.is_none()
           ? num_reqs
           : read_count(op, "num_reqs_padded", num_reqs_padded, num_reqs, num_rows_);
-  run(op, step, Edits::kUpload);
+  run(op, step, {.tables = true, .num_gathered_rows = num_rows_});
   return py::make_tuple(gathered_prefixes(num_padded), slots_.prefix(step.batch.num_tokens));
 }
 
-void Table::gather_nothing() { run("gather", {.num_idle_rows = num_rows_}, Edits::kLeave); }
+void Table::gather_nothing(int num_reqs) {
+  run("gather", {.num_idle_rows = num_rows_},
+      {.num_gathered_rows = std::clamp(num_reqs, 0, num_rows_)});
+}
 
 BatchTensors Table::read_batch(const char* op, py::handle idx_mapping, py::handle query_start_loc,
                                py::handle positions) const {
@@ -135,7 +144,7 @@ Tensor Table::read_num_computed_tokens(const char* op, py::handle num_computed_t
 
 Tensor Table::read_slots_out(const char* op, py::handle out) const {
   if (out.is_none()) return {};
-  Tensor slots = read_out(op, out, {DType::kInt64}, slots_.rank(), device());
+  Tensor slots = read_out(op, out, {DType::kInt32, DType::kInt64}, slots_.rank(), device());
   if (is_grouped() && slots.size(0) != num_groups()) {
     slots.fail("must have a row for each of ", num_groups(), " groups, got shape ", slots.shape());
   }
@@ -178,10 +187,8 @@ void Table::plan_slots(const char* op, Step& step, const BatchTensors& in, const
   }
   const Tensor& slots = out ? out : slots_;
   check_overlaps(op, [&] { in.require_apart_from(slots, out ? "out" : "the slot buffer"); });
-  step.slots = {.data = slots.data<int64_t>(),
-                .stride = slots.stride(-1),
-                .size = count_slots(slots, num_tokens)};
-  step.slots_group_stride = is_grouped() ? slots.stride(0) : 0;
+  step.slots = slots_of(slots, num_tokens);
+  step.slots_group_stride = is_grouped() ? slots.stride(0) * size_of(slots.dtype()) : 0;
 }
 
 void Table::plan_gather(const char* op, Step& step, const BatchTensors& in) const {

@@ -1,6 +1,7 @@
 // Binds functions past pybind11's overload dispatch, which costs more than a row edit does.
 #pragma once
 
+#include <cxxabi.h>
 #include <pybind11/pybind11.h>
 
 #include <type_traits>
@@ -10,16 +11,25 @@ namespace slotmap {
 
 namespace py = pybind11;
 
+// Returns what `body` does, or null with its exception raised in Python.
+template <class Body>
+PyObject* translate_exceptions(const Body& body) {
+  try {
+    return body();
+  } catch (abi::__forced_unwind&) {
+    throw;  // the thread is exiting, and glibc aborts if that is swallowed
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
+
 // For a question about one tuple.
 template <bool (*kFunction)(const py::tuple&)>
 void define_fast_predicate(py::module_& module, const char* name) {
   const PyCFunction call = [](PyObject*, PyObject* values) -> PyObject* {
-    try {
-      return PyBool_FromLong(kFunction(py::reinterpret_borrow<py::object>(values)));
-    } catch (...) {
-      py::detail::try_translate_exceptions();
-      return nullptr;
-    }
+    return translate_exceptions(
+        [&] { return PyBool_FromLong(kFunction(py::reinterpret_borrow<py::object>(values))); });
   };
   static PyMethodDef definitions[] = {{name, call, METH_O}, {}};
   if (PyModule_AddFunctions(module.ptr(), definitions) != 0) throw py::error_already_set();
@@ -41,16 +51,13 @@ struct FastMethod<kMethod> {
 
  private:
   static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-    try {
+    return translate_exceptions([&] {
       if (count != sizeof...(Handles)) throw py::type_error("wrong number of arguments");
       // Python has checked the type of `self`, which a cast would look up again.
       const auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
       if (!held.holder_constructed()) throw py::type_error("the object is not initialized");
       return invoke(*held.value_ptr<Class>(), arguments, std::index_sequence_for<Handles...>());
-    } catch (...) {
-      py::detail::try_translate_exceptions();
-      return nullptr;
-    }
+    });
   }
 
   template <size_t... kIndices>

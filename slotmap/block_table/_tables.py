@@ -82,13 +82,16 @@ class _Table(TableBase, Generic[_RowIds]):
         self._native.clear()
 
     def commit_block_table(self, num_reqs: int | None = None) -> None:
-        """Uploads every pending edit, on the current stream. `num_reqs` is only checked."""
+        """Uploads every pending edit, on the current stream. `num_reqs` is only checked.
+
+        It also undoes any write that torch has made to the device's table since the last commit.
+        """
         self._native.commit(num_reqs)
 
     def compute_slot_mapping(
         self,
         num_reqs: int,
-        query_start_loc: Tensor,
+        query_start_loc: Tensor | None,
         positions: Tensor,
         *,
         idx_mapping: Tensor | None = None,
@@ -97,13 +100,16 @@ class _Table(TableBase, Generic[_RowIds]):
         """Maps a batch to slots through the committed rows, and pads the whole buffer with -1.
 
         Args:
-            query_start_loc: Request i has the tokens from entry i up to entry i + 1.
+            query_start_loc: Request i has the tokens from entry i up to entry i + 1. With None it
+                has token i alone, as in decoding.
             positions: Each token's position in its request.
             idx_mapping: Each request's row, or -1 for none. By default request i has row i.
-            out: An int64 tensor to write in place of the slot buffer.
+            out: An int64 or int32 tensor to write in place of the slot buffer. A slot too large for
+                it gets -1, and is counted.
 
         Returns:
-            int64 `[len(positions)]`, or `[groups, len(positions)]` from a table of groups.
+            `[len(positions)]`, or `[groups, len(positions)]` from a table of groups. int64 unless
+            `out` is int32.
         """
         return self._native.map_slots(num_reqs, query_start_loc, positions, idx_mapping, out)
 
@@ -183,8 +189,8 @@ class BlockTable(_Table[_BlockIds]):
         return self._native.ids(0)
 
     def get_cpu_tensor(self) -> Tensor:
-        """A copy of the host's table."""
-        return torch.from_numpy(self.get_numpy_array().copy())
+        """A copy of the host's table, which no other thread's edit can tear."""
+        return torch.from_numpy(self._native.copy_ids()[0])
 
 
 class MultiGroupBlockTable(_Table[Sequence[_BlockIds]]):
@@ -307,5 +313,5 @@ class MultiGroupBlockTable(_Table[Sequence[_BlockIds]]):
         return tuple(table.get_numpy_array() for table in self._groups)
 
     def get_cpu_tensor(self) -> tuple[Tensor, ...]:
-        """`BlockTable.get_cpu_tensor` of each group."""
-        return tuple(table.get_cpu_tensor() for table in self._groups)
+        """`BlockTable.get_cpu_tensor` of each group, all between the same two edits."""
+        return tuple(map(torch.from_numpy, self._native.copy_ids()))

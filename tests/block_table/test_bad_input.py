@@ -165,14 +165,14 @@ def test_a_spoiled_argument_is_refused_by_name_and_changes_nothing(device, mode)
         assert calls.state() == before
 
 
-def test_only_the_free_function_takes_an_out_of_either_width(device):
-    other = {torch.int32: torch.int64, torch.int64: torch.int32}
+def test_slots_may_have_either_width_and_gathered_tables_only_one(device):
     for function, arguments in Calls(device).all:
-        if (out := arguments.get("out")) is not None and function != slotmap.compute_slot_mapping:
-            is_one = isinstance(out, torch.Tensor)
-            out = out.to(other[out.dtype]) if is_one else [t.to(other[t.dtype]) for t in out]
+        if isinstance(out := arguments.get("out"), torch.Tensor):
+            narrow = function(**arguments | {"out": out.int()})
+            assert narrow.dtype == torch.int32 and narrow.tolist() == function(**arguments).tolist()
+        elif out is not None:
             with pytest.raises(TypeError, match="out must have dtype"):
-                function(**arguments | {"out": out})
+                function(**arguments | {"out": [table.long() for table in out]})
 
 
 def test_a_disguised_tensor_gives_the_same_result(device):

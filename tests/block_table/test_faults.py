@@ -32,6 +32,27 @@ def test_a_shorter_batch_leaves_no_stale_slots(device):
     assert step().tolist() == [9] + [-1] * 7
 
 
+def test_a_decode_past_its_blocks_does_not_reach_the_owner_of_block_0(device):
+    table = BlockTable(4, 2, 4, 8, device=device)
+    table.set_rows([[0], [5]])
+    table.commit_block_table()
+    positions, out = vectors(device, [0, 4], [7] * 3000, dtype=torch.int32)
+    step = replayable(device, lambda: table.compute_slot_mapping(2, None, positions, out=out))
+    assert step().tolist() == [0, -1] and (out[2:] == -1).all()
+    assert table.num_unmapped() == 1
+
+
+@pytest.mark.sanitize
+def test_a_slot_that_int32_cannot_hold_is_counted_and_does_not_wrap(device):
+    tables = simple_tables(device, (16, 32))
+    tables.set_rows([[[2**27 - 1]] * 2, [[2**28], [1]]])
+    tables.commit_block_table()
+    positions, out = vectors(device, [15, 0], [[7] * 3000] * 2, dtype=torch.int32)
+    tables.compute_slot_mapping(2, None, positions, out=out)
+    assert out[:, :2].tolist() == [[2**31 - 1, -1], [-1, 32]] and (out[:, 2:] == -1).all()
+    assert tables.num_unmapped() == 2
+
+
 def test_captured_slots_are_sized_in_tokens(device):
     table = BlockTable(4, 2, 8, 64, device=device)
     starts, positions = vectors(device, [0, 0, 0], [0] * 64)
@@ -83,6 +104,34 @@ def test_vacated_rows_lose_their_ids(device):
     (gathered,), _ = tables.prepare(*vectors(device, [0], [0, 0], []), num_reqs_padded=4)
     assert gathered[0, :2].tolist() == [5, 6]
     assert gathered.shape[0] == 4 and not gathered[1:].any()
+
+
+def test_rows_that_a_runner_has_padded_come_back(device):
+    table = BlockTable(4, 2, 4, 8, device=device)
+    batch = vectors(device, [0, 1, 2], [0, 0])
+    for _ in range(3):
+        table.set_rows([[1], [3]])
+        table.commit_block_table()
+        assert table.compute_slot_mapping(2, *batch).tolist() == [4, 12]
+        table.get_device_tensor(2)[1:].fill_(0)
+
+
+def test_a_commit_heals_what_a_graph_will_read(device):
+    tables = simple_tables(device)
+    tables.add_row([[7, 2]], 0)
+    tables.commit_block_table()
+    batch = vectors(device, [0], [0, 1], [4])
+    (gathered,), _ = tables.prepare(*batch, num_reqs_padded=4)
+    written = gathered, tables[0].block_table.gpu
+    for table in written:
+        table.fill_(9)
+    step = replayable(device, lambda: tables.prepare(*batch))  # a capture must not count as healing
+    for _ in range(2):
+        tables.commit_block_table()
+        assert step()[1].tolist() == [[8]]
+        assert [table.sum().item() for table in written] == [7 + 2] * 2
+        for table in written:
+            table.fill_(9)
 
 
 def test_an_edit_to_the_start_of_a_row_is_uploaded(device):

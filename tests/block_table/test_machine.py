@@ -240,6 +240,8 @@ class TablesMachine(Machine):
         mapping, *batch = vectors(self.device, rows, starts, positions, dtype=dtype)
         if self.chance(0.5):
             rows, mapping = list(range(len(rows))), None
+        if self.chance(0.3):  # a decode
+            starts, batch[0] = list(range(len(rows) + 1)), None
         self.tables.slot_mapping.gpu.fill_(7)
         slots = self.tables.compute_slot_mapping(len(rows), *batch, idx_mapping=mapping)
         assert slots.tolist() == self.tables.slot_mapping.gpu[:, : len(positions)].tolist()
@@ -287,6 +289,11 @@ class TablesMachine(Machine):
         num_reqs = self.random.randint(0, ROWS)
         for table in self.tables.get_input_block_tables(num_reqs):
             table.fill_(9)
+
+    @rule()
+    def write_into_any_view_and_step(self):
+        self.take_view().fill_(9)
+        self.prepare()
 
     @rule()
     def warm_up_or_clear(self):

@@ -23,11 +23,11 @@ def test_the_table_becomes_the_lists_and_later_rows_are_emptied(device):
 
 
 def test_a_row_is_uploaded_from_its_first_difference(device):
-    """What is written over the device's table shows where no upload reached."""
+    """A write that the table cannot see shows where no upload reached."""
     table = BlockTable(4, 4, 4, 8, device=device)
     table.set_rows([[1, 2], [3, 4], [5, 6, 7], [8, 9]])
     table.commit_block_table()
-    table.block_table.gpu.fill_(-9)
+    table.block_table.gpu.data.fill_(-9)
     table.set_rows([[1, 2], [3, 4, 10], [5, 11], [8]])
     table.commit_block_table()
     assert table.block_table.gpu.tolist() == [

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import slotmap
-from slotmap import BlockTable, mhc
+from slotmap import BlockTable, _torch, mhc
 from slotmap.integrations.vllm import BlockTables
 from tests.block_table.model import RESHAPES, STORAGE_MOVES, simple_tables, vectors
 
@@ -94,6 +94,76 @@ def test_a_result_changed_in_place_does_not_come_back(tables, device, change, is
             kept.clear()
     assert tables.step(0, 1).tolist() == [112, 113]
     assert tables.run_all(0, 1) == Tables(device).run_all(0, 1)
+
+
+def assert_healed(tables):
+    tables.single.commit_block_table()
+    tables.adapter.apply_staged_writes()
+    assert tables.run_all(0, 17) == Tables(tables.device).run_all(0, 17)
+    assert tables.adapter.block_tables[1].gpu.tolist() == [[7, 2] + [0] * 6, [0] * 8]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("name", HANDED_OUT | ATTRIBUTES)
+def test_a_write_to_any_result_is_healed(device, name, mode):
+    with mode():
+        tables = Tables(device)
+        view = (HANDED_OUT | ATTRIBUTES)[name](tables)
+        for value in (9, -1):  # the second time through a view that has been held for steps
+            view.fill_(value)
+            assert_healed(tables)
+
+
+def test_a_write_is_healed_under_a_torch_that_counts_none(device, monkeypatch):
+    monkeypatch.setattr(_torch, "version_property", _torch.EVER_NEW_VERSION)
+    tables = Tables(device)
+    for hand_out in HANDED_OUT.values():
+        hand_out(tables).data.fill_(9)
+        assert_healed(tables)
+
+
+def test_a_write_to_one_group_is_healed_through_either_table(tables):
+    for writer, healer in ((tables.multi, tables.multi[1]), (tables.multi[1], tables.multi)):
+        view = writer.get_device_tensor(2)[-1].fill_(9)
+        healer.commit_block_table()
+        assert not (view == 9).any()
+
+
+@pytest.mark.sanitize
+def test_a_table_larger_than_a_launch_is_healed_along_with_its_pending_edits(device):
+    table = BlockTable(1, 3, 20_000, 8, device=device)
+    table.set_rows([range(9000), [5], range(19_000)])
+    table.commit_block_table()
+    table.truncate_row(2, 10_000)
+    table.block_table.gpu.fill_(-3)
+    table.append_row([6], 1)
+    table.commit_block_table()
+    assert torch.equal(table.block_table.gpu.cpu(), table.get_cpu_tensor())
+
+
+def test_a_write_costs_the_adapter_only_the_rows_that_it_returns(tables):
+    """vLLM's DeepSeek-V4 clamps a gather's result every step. `.data` shows what is rewritten."""
+    whole = tables.adapter.input_block_tables[1]
+    whole.data[1] = 5
+    tables.gather()[1].fill_(9)
+    tables.adapter.apply_staged_writes()
+    assert tables.gather()[1].tolist() == [[7, 2] + [0] * 6]
+    assert whole[1].tolist() == [5] * 8
+    assert not tables.adapter.gather_block_tables(tables.batch([])[0], 2)[1][1].any()
+
+
+def test_the_table_does_not_take_its_own_writes_for_a_caller_s(tables):
+    """Or every step would rewrite everything, this mark that no counter shows included."""
+    (_, gathered), _ = tables.prepare(0)
+    views = gathered, tables.multi[1].block_table.gpu
+    for view in views:
+        view.data[0, -1] = 5
+    for _ in range(2):
+        tables.multi[1].append_row([3], 0)
+        tables.multi[1].commit_block_table()
+        tables.multi.append_row([[4], [4]], 0)
+        tables.prepare(0)
+    assert [view[0].tolist() for view in views] == [[7, 2, 3, 4, 3, 4, 0, 5]] * 2
 
 
 def test_two_results_that_are_held_at_once_are_two_objects(tables):

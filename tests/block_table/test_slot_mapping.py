@@ -39,7 +39,7 @@ def test_unused_blocks_and_stale_slots_never_leak(device):
 
 
 def test_tokens_without_a_block_get_no_slot(device):
-    table, starts = vectors(device, [[3, -1, 2**31], [0, 1, 2]], [1, 6, 7, 99])
+    table, starts = vectors(device, [[3, -1, 2**61], [0, 1, 2]], [1, 6, 7, 99])
     # Before the first request; negative; fine; two bad ids; past the width; id 0; no such row.
     (positions,) = vectors(device, [0, -1, 1, 4, 8, 12, 2, 0])
     slots = slotmap.compute_slot_mapping(table, starts, positions, 4)
@@ -84,6 +84,18 @@ def test_a_slot_too_large_for_int32_is_padding(device):
     out = positions.int()
     slotmap.compute_slot_mapping(table, starts, positions, 16, out=out)
     assert out.tolist() == [2**31 - 1, -1, -1]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("block_size", [1, 6, 16, 2**31 - 1])
+def test_an_int64_id_has_its_slot_as_far_as_int64_holds_it(device, block_size):
+    last = (2**63 - 1) // block_size
+    ids = [2**31, 2**32 + 1, last - 1, last, min(last + 1, 2**63 - 1), 2**62, 2**63 - 1]
+    for offset in (0, block_size - 1):
+        table, positions = vectors(device, [[block] for block in ids], [offset] * len(ids))
+        exact = [block * block_size + offset for block in ids]
+        slots = slotmap.compute_slot_mapping(table, None, positions, block_size)
+        assert slots.tolist() == [slot if slot < 2**63 else -1 for slot in exact]
 
 
 def test_query_start_loc_must_cover_idx_mapping(device):

@@ -267,6 +267,68 @@ def test_two_threads_share_a_table(device):
     assert wrong == [False] * 1000
 
 
+def test_a_copy_of_the_host_s_rows_is_a_state_that_they_had():
+    tables, is_over = simple_tables("cpu", (4, 4), num_rows=2, capacity=2**16), threading.Event()
+    tables.set_rows([[[block] * 2**16] * 2 for block in (1, 2)])
+
+    def swap():
+        while not is_over.is_set():
+            tables.swap_row(0, 1)
+
+    def rows(copies):
+        return [[np.unique(row).tolist() for row in copy.numpy()[:, ::512]] for copy in copies]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(swap)
+        try:
+            groups = [rows(tables.get_cpu_tensor()) for _ in range(200)]
+            singles = [rows([tables[0].get_cpu_tensor()])[0] for _ in range(200)]
+        finally:
+            is_over.set()
+            sys.setswitchinterval(interval)
+    states = [[1], [2]], [[2], [1]]
+    assert [copy for copy in singles if copy not in states] == []
+    assert [pair for pair in groups if pair[0] != pair[1] or pair[0] not in states] == []
+
+
+DAEMONS = """
+import sys, threading, time, numpy as np, slotmap
+
+class Slow:
+    def __index__(self):
+        time.sleep(0.001)
+        return 1
+
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)  # Python is finalizing by now, and every daemon gets to ask for the GIL
+
+def loop(call):
+    call()
+    started.release()
+    while True:
+        call()
+
+table = slotmap.BlockTable(1, 1, 2048, 1, device=sys.argv[1])
+started, sys.slow = threading.Semaphore(0), Slow()
+ids, index = np.arange(2048), type("Index", (), {"__index__": Slow.__index__})()
+for call in (
+    lambda: table.add_row(ids, 0),
+    lambda: table.set_rows([[index]]),
+    table.commit_block_table,
+):
+    threading.Thread(target=loop, args=(call,), daemon=True).start()
+    started.acquire()
+"""
+
+
+def test_python_exits_cleanly_while_daemon_threads_use_a_table(device):
+    command = [sys.executable, "-c", DAEMONS, device.type]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["step", "commit", "fill", "free function"])
 def test_a_launch_that_a_full_stream_blocks_lets_other_threads_run(kind):

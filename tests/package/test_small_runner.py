@@ -4,15 +4,27 @@ import random
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 PAGE = Path(__file__).parents[2] / "docs/small-runners.md"
 
 
-def test_the_page_s_runner_gives_the_slots_and_tables_of_its_lists(device, monkeypatch):
+@pytest.fixture
+def page(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
     page = {"__name__": __name__}
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), page)
+    return page
+
+
+def test_a_request_that_lacks_a_block_gets_no_other_s_slot(page):
+    batch = [page["Request"](1, 0, [0]), page["Request"](5, 4, [5])]
+    assert page["prepare"](batch)[1].tolist() == [0, -1]
+    assert page["table"].num_unmapped() == 1
+
+
+def test_the_page_s_runner_gives_the_slots_and_tables_of_its_lists(page):
     batch, size, rng = page["batch"], page["BLOCK_SIZE"], random.Random(0)
 
     for _ in range(300):

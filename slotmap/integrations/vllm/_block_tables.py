@@ -80,7 +80,7 @@ class BlockTables(TableBase):
             raise RuntimeError(f"the write exceeds row capacity: {error}") from None
 
     def apply_staged_writes(self) -> None:
-        self._native.commit(None)
+        self._native.commit_tables()
 
     def gather_block_tables(
         self,
@@ -107,7 +107,7 @@ class BlockTables(TableBase):
 
     def get_dummy_block_tables(self, num_reqs: int) -> tuple[Tensor, ...]:
         num_reqs = self._check_num_reqs(num_reqs)
-        self._native.gather_nothing()
+        self._native.gather_nothing(num_reqs)
         self._native.mark_gathered_dirty(num_reqs)  # profiling fills these rows with ids
         return self._first_gathered(num_reqs)
 
