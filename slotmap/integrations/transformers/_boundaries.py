@@ -9,7 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from slotmap import _torch, mhc
 from slotmap.integrations.transformers._families import Family
+from slotmap.integrations.transformers._report import step_back
+from slotmap.integrations.transformers._stock import Stock, is_zero3_hook
 from slotmap.mhc._limits import DTYPES, MAX_HIDDEN, MAX_STREAMS
+
+_CHANGED = "hooked, wrapped or replaced"
+_UNSUPPORTED_DTYPE = "not bf16, fp16 or fp32"
 
 
 class Weights(NamedTuple):
@@ -30,26 +35,32 @@ class Entry(NamedTuple):
     is_normed: bool
 
 
-def has_kernels(residual: Tensor) -> bool:
-    """Whether `slotmap.mhc` takes this residual, here and now."""
-    return (
-        residual.dtype in DTYPES
-        and (residual.is_cuda or residual.is_cpu)
-        and residual.shape[-2] <= MAX_STREAMS
-        and residual.shape[-1] <= MAX_HIDDEN
-        and not _torch.is_transformed(residual)
-        and not _torch.is_in_forward_mode()
-    )
+def can_stand_in(stock: Stock, module: Any, residual: Tensor) -> bool:
+    """Whether `slotmap.mhc` may do the work of `module`'s own `forward`, here and now."""
+    if not stock.is_intact():
+        cause = f"{stock.cls.__name__}.forward is replaced"
+    elif residual.dtype not in DTYPES:
+        cause = f"the residual is {residual.dtype}"
+    elif not (residual.is_cuda or residual.is_cpu):
+        cause = f"the residual is on {residual.device.type}"
+    elif residual.shape[-2] > MAX_STREAMS or residual.shape[-1] > MAX_HIDDEN:
+        cause = f"the residual has over {MAX_STREAMS} streams or {MAX_HIDDEN} columns"
+    elif _torch.is_transformed(residual) or _torch.is_in_forward_mode():
+        cause = "torch.func or forward-mode AD is active"
+    else:
+        return True
+    step_back(module, f"modules run without the kernels, since {cause}")
+    return False
 
 
 def connection_weights(family: Family, hc: Any, norm: Any, device: torch.device) -> Weights | None:
     """Reads `hc`, and `norm` if there is one and it can be fused. None if `hc` cannot be."""
     input_norm, projection = hc.input_norm, (hc.fn, hc.scale, hc.base)
-    if not _can_project(family, input_norm, projection, device):
+    if not _can_project(family, hc, projection, device):
         return None
     norm_weight, norm_eps = None, 0.0
-    if family.norm.is_all_that_runs(norm, device) and (weight := norm.weight).dtype in DTYPES:
-        norm_weight, norm_eps = weight, norm.variance_epsilon
+    if norm is not None and _can_fuse_norm(family, norm, device):
+        norm_weight, norm_eps = norm.weight, norm.variance_epsilon
     rms_eps = getattr(input_norm, family.rms_eps_name)
     constants = {"rms_eps": rms_eps, "pre_eps": hc.hc_eps, "norm_eps": norm_eps}
     if family.has_comb:  # transformers runs the first round whatever the count
@@ -62,7 +73,7 @@ def connection_weights(family: Family, hc: Any, norm: Any, device: torch.device)
 
 def head_weights(family: Family, head: Any, device: torch.device) -> Weights | None:
     input_norm, projection = head.input_norm, (head.hc_fn, head.hc_scale, head.hc_base)
-    if not _can_project(family, input_norm, projection, device):
+    if not _can_project(family, head, projection, device):
         return None
     rms_eps = getattr(input_norm, family.rms_eps_name)
     return Weights(projection, None, _config(rms_eps=rms_eps, pre_eps=head.eps))
@@ -72,6 +83,7 @@ def boundary_weights(family: Family, hc: Any, norm: Any, device: torch.device) -
     """None if `hc` has to be called."""
     if family.connection.is_all_that_runs(hc, device):
         return connection_weights(family, hc, norm, device)
+    step_back(hc, f"hyper-connections run on their own, since they are {_CHANGED}")
     return None
 
 
@@ -126,15 +138,28 @@ def _post_inputs(family: Family, x: Tensor, entry: Entry) -> tuple[Tensor, Tenso
 
 
 def _can_project(
-    family: Family, input_norm: Any, projection: tuple[Tensor, Tensor, Tensor], device: torch.device
+    family: Family, module: Any, projection: tuple[Tensor, Tensor, Tensor], device: torch.device
 ) -> bool:
     fn, scale, base = projection
-    return (
-        family.input_norm.is_all_that_runs(input_norm, device)
-        and fn.dtype in DTYPES
-        and scale.dtype in DTYPES
-        and base.dtype in DTYPES
-    )
+    if not family.input_norm.is_all_that_runs(module.input_norm, device, is_zero3_hook):
+        cause = f"their input_norm is {_CHANGED}"
+    elif not (fn.dtype in DTYPES and scale.dtype in DTYPES and base.dtype in DTYPES):
+        cause = f"their weights are {_UNSUPPORTED_DTYPE}"
+    else:
+        return True
+    step_back(module, f"modules run without the kernels, since {cause}")
+    return False
+
+
+def _can_fuse_norm(family: Family, norm: Any, device: torch.device) -> bool:
+    if not family.norm.is_all_that_runs(norm, device):
+        cause = f"they are {_CHANGED}"
+    elif norm.weight.dtype not in DTYPES:
+        cause = f"their weights are {_UNSUPPORTED_DTYPE}"
+    else:
+        return True
+    step_back(norm, f"norms run on their own, since {cause}")
+    return False
 
 
 _cached_config = lru_cache(mhc.Config)  # checking the fields costs more than an mHC call

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -83,10 +84,11 @@ def find_family(cls: type[nn.Module]) -> Family | None:
     )
 
 
-@torch.no_grad()  # an old pickle is patched as it runs, perhaps inside a checkpoint
 def _promotes(norm: Stock) -> bool:
-    narrow = torch.ones(1, dtype=torch.bfloat16)
-    return bool(norm.forward and norm.forward(norm.cls(1).float(), narrow).dtype != narrow.dtype)
+    """Builds no module, which `init_empty_weights` or DeepSpeed's `zero.Init` would take over."""
+    one = torch.ones(1, device="cpu")
+    wide = SimpleNamespace(weight=one.float(), variance_epsilon=0.0)
+    return bool(norm.forward and norm.forward(wide, one.bfloat16()).dtype != torch.bfloat16)
 
 
 def _parameters(method: Any) -> tuple[str, ...]:

@@ -9,30 +9,38 @@ from slotmap import mhc
 from slotmap.integrations.transformers._boundaries import (
     Entry,
     boundary_weights,
+    can_stand_in,
     connection_weights,
     cross,
     cross_fused,
     enter,
-    has_kernels,
     head_weights,
     leave,
 )
 from slotmap.integrations.transformers._families import Family
-from slotmap.integrations.transformers._relay import Relay, current_relay, run_with_relay
+from slotmap.integrations.transformers._relay import (
+    Relay,
+    current_relay,
+    run_with_relay,
+    successor_to_start,
+)
+from slotmap.integrations.transformers._report import step_back
 
 
 def model_forward(family: Family, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if family.model.is_intact():
         return run_with_relay(family.model.cls.forward, model, *args, **kwargs)
+    step_back(model, f"decoders run as they are, since {type(model).__name__}.forward is replaced")
     return family.model.cls.forward(model, *args, **kwargs)
 
 
 def layer_forward(
     family: Family, layer: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    if not (family.attend and family.layer.is_intact() and has_kernels(hidden_states)):
+    if not can_stand_in(family.layer, layer, hidden_states):
         return family.layer.cls.forward(layer, hidden_states, *args, **kwargs)
 
+    assert family.attend is not None
     relay, norm = current_relay(), layer.input_layernorm
     entry = None if relay is None else relay.take(layer, hidden_states)
     if entry is None:
@@ -49,7 +57,7 @@ def layer_forward(
 
 def connection_forward(family: Family, hc: Any, /, hidden_streams: Tensor) -> Any:
     """Runs when a layer has to call its hyper-connection, as for the sake of a hook."""
-    if family.connection.is_intact() and has_kernels(hidden_streams):
+    if can_stand_in(family.connection, hc, hidden_streams):
         weights = connection_weights(family, hc, None, hidden_streams.device)
         if weights is not None:
             new = mhc.pre(hidden_streams, *weights.projection, config=weights.config)
@@ -60,7 +68,7 @@ def connection_forward(family: Family, hc: Any, /, hidden_streams: Tensor) -> An
 
 def head_forward(family: Family, head: Any, /, x: Tensor) -> Tensor:
     assert family.head is not None
-    if family.head.is_intact() and has_kernels(x):
+    if can_stand_in(family.head, head, x):
         weights = head_weights(family, head, x.device)
         if weights is not None:
             return mhc.head(x, *weights.projection, config=weights.config)
@@ -77,7 +85,8 @@ def _normed(family: Family, entry: Entry, norm: Any) -> Tensor:
 
 
 def _end_layer(family: Family, layer: Any, x: Tensor, entry: Entry, relay: Relay | None) -> Tensor:
-    if relay is not None and (successor := relay.successor(family, layer, x.device)) is not None:
+    successor = successor_to_start(family, relay, layer, x.device)
+    if relay is not None and successor is not None:
         weights = boundary_weights(family, successor.attn_hc, successor.input_layernorm, x.device)
         if weights is not None:
             entry = cross_fused(family, x, entry, weights)

@@ -5,8 +5,8 @@ weights, and only the garbage collector could free the model.
 """
 
 import inspect
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -14,10 +14,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from slotmap.integrations.transformers import _forwards
+from slotmap.integrations.transformers import _forwards, _report
 from slotmap.integrations.transformers._families import MODEL_TYPES, Family, find_family
 from slotmap.integrations.transformers._stock import (
     UNPATCHED,
+    Stock,
     is_from_transformers,
     is_own_forward,
 )
@@ -31,7 +32,7 @@ def patch(model: _Model) -> _Model:
     It computes what it would have without, whatever is done to it before or after: a submodule
     that is hooked, wrapped or replaced is called, and the rest is fused. Its modules and its
     `state_dict` stay, other instances are left alone, and patching twice does no harm. If the
-    model is refused, none of it is patched.
+    model is refused, none of it is patched. Where less is fused, one log line says why.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
@@ -41,11 +42,20 @@ def patch(model: _Model) -> _Model:
             f"patch: model must have the hyper-connections of {', '.join(MODEL_TYPES)} in "
             f"transformers, got a {type(model).__name__}"
         )
+    _report.start_over()
+    _report.run_and_report(_move_all, model, subclasses)
+    return model
+
+
+def _move_all(model: nn.Module, subclasses: dict[type[nn.Module], type[nn.Module] | None]) -> None:
+    families = filter(None, map(find_family, subclasses))
+    targets = tuple({stock.cls for family in families for stock, _ in _replacements(family)})
     for module in model.modules():
         subclass = subclasses[_base_class(module)]
         if subclass is not None and not isinstance(module, subclass):
             _move(module, subclass)
-    return model
+        if isinstance(module, targets) and not (subclass and isinstance(module, subclass)):
+            _report.step_back(module, "modules are not patched, since their forward is replaced")
 
 
 def _restore(cls: type[nn.Module]) -> nn.Module:
@@ -71,23 +81,27 @@ def _patched_class(cls: Any) -> type[nn.Module] | None:
     family = find_family(cls)
     if family is None or not is_from_transformers(cls.forward):
         return None
-    replacements: tuple[tuple[Any, Callable[..., Any]], ...] = (
-        (family.model, _forwards.model_forward),
-        (family.layer, _forwards.layer_forward),
-        (family.connection, _forwards.connection_forward),
-        (family.head, _forwards.head_forward),
-    )
-    for stock, replacement in replacements:
-        if stock and stock.forward and inspect.unwrap(stock.forward) is inspect.unwrap(cls.forward):
+    for stock, replacement in _replacements(family):
+        if stock.forward and inspect.unwrap(stock.forward) is inspect.unwrap(cls.forward):
             return _subclass(cls, family, replacement)
     return None
 
 
+def _replacements(family: Family) -> Iterator[tuple[Stock, Callable[..., Any]]]:
+    yield family.model, _forwards.model_forward
+    yield family.layer, _forwards.layer_forward
+    yield family.connection, _forwards.connection_forward
+    if family.head is not None:
+        yield family.head, _forwards.head_forward
+
+
 @cache
 def _subclass(cls: Any, family: Family, replacement: Callable[..., Any]) -> type[nn.Module]:
+    run = partial(replacement, family)
+
     @wraps(cls.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return replacement(family, self, *args, **kwargs)
+        return _report.run_and_report(run, self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is subclass:

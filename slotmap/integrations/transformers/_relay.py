@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from slotmap.integrations.transformers._boundaries import Entry
 from slotmap.integrations.transformers._families import Family
+from slotmap.integrations.transformers._report import step_back
 from slotmap.integrations.transformers._stock import UNPATCHED
 
 _RECORDED_INSIDE_LAYERS = ("attentions", "router_logits")
@@ -25,16 +26,11 @@ _RECORDED_INSIDE_LAYERS = ("attentions", "router_logits")
 class Relay:
     """Lasts for one forward pass of one model."""
 
-    def __init__(self, model: Any) -> None:
-        self._successors = dict(pairwise(islice(model.layers, model.config.num_hidden_layers)))
+    def __init__(self, model: Any, records_residuals: bool) -> None:
+        layers = list(islice(model.layers, model.config.num_hidden_layers))
+        self.successors = dict.fromkeys(layers) | dict(pairwise(layers))  # None for the last
+        self.records_residuals = records_residuals
         self._handed: tuple[Any, Entry] | None = None
-
-    def successor(self, family: Family, layer: Any, device: torch.device) -> Any:
-        """The next layer, if `layer` may start it."""
-        successor = self._successors.get(layer)
-        if _is_unobserved(family, successor, device) and _is_unobserved(family, layer, device):
-            return successor
-        return None
 
     def hand(self, successor: Any, entry: Entry) -> None:
         self._handed = successor, entry
@@ -61,7 +57,7 @@ def current_relay() -> Relay | None:
 
 def run_with_relay(forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs transformers' own `forward` of the model."""
-    relay = None if _records_residuals(model, kwargs) else Relay(model)
+    relay = Relay(model, _records_residuals(model, kwargs))
     if is_dynamo_compiling():
         try:
             _TRACED_RELAYS.append(relay)
@@ -75,6 +71,27 @@ def run_with_relay(forward: Callable[..., Any], model: Any, /, *args: Any, **kwa
         _RELAY.reset(token)
 
 
+def successor_to_start(
+    family: Family, relay: Relay | None, layer: Any, device: torch.device
+) -> Any:
+    """The next layer, if there is one and `layer` may start it."""
+    is_in_loop = relay is not None and layer in relay.successors
+    successor = relay.successors[layer] if relay is not None and is_in_loop else None
+    if is_in_loop and successor is None:
+        return None
+    # A checkpointed layer runs again on its own, so it must do without its neighbours now.
+    if _is_checkpointed(layer) or _is_checkpointed(successor):
+        cause = "one of the two is checkpointed"
+    elif relay is not None and relay.records_residuals:
+        cause = "hidden states are recorded"
+    elif _is_unobserved(family, successor, device) and _is_unobserved(family, layer, device):
+        return successor
+    else:
+        cause = "one of the two is hooked, wrapped, replaced or called on its own"
+    step_back(layer, f"layers are not fused with the next, since {cause}")
+    return None
+
+
 def _records_residuals(model: Any, kwargs: dict[str, Any]) -> bool:
     """`output_hidden_states` may be an index, 0 included."""
     recorded = model._can_record_outputs or ()  # Dynamo cannot trace the public property
@@ -84,14 +101,13 @@ def _records_residuals(model: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _is_unobserved(family: Family, layer: Any, device: torch.device) -> bool:
-    """A checkpointed layer runs again on its own, so it must do without its neighbours now."""
-    return (
-        type(layer) in UNPATCHED
-        and family.layer.is_all_that_runs(layer, device, _is_recorder)
-        and not (layer.gradient_checkpointing and layer.training)
-    )
+    return type(layer) in UNPATCHED and family.layer.is_all_that_runs(layer, device, _is_recorder)
+
+
+def _is_checkpointed(layer: Any) -> bool:
+    return getattr(layer, "gradient_checkpointing", False) and layer.training
 
 
 def _is_recorder(hook: Any) -> bool:
-    """transformers leaves these in place for good. While there is a relay, a layer's is idle."""
+    """transformers leaves these in place for good. A layer's is idle unless it records."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -34,7 +34,7 @@ class Stock(NamedTuple):
     ) -> bool:
         """Whether calling `module`, with tensors on `device`, would run our `forward` and no more.
 
-        `is_idle` picks out forward hooks that are known to do nothing.
+        `is_idle` picks out forward hooks and pre-hooks that are known to do nothing.
         """
         cls = type(module)
         return (
@@ -60,6 +60,13 @@ def is_from_transformers(function: Any) -> bool:
 
 def is_own_forward(forward: Any, module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+
+
+def is_zero3_hook(hook: Any) -> bool:
+    """DeepSpeed's ZeRO-3 hooks every module, to gather its weights. One without any needs none."""
+    if getattr(hook, "__module__", None) == "deepspeed.utils.nvtx":  # a wrapper that hides the name
+        return any(is_zero3_hook(cell.cell_contents) for cell in hook.__closure__ or ())
+    return getattr(hook, "__module__", None) == "deepspeed.runtime.zero.parameter_offload"
 
 
 def _only_aligns_devices(module: Any, device: torch.device) -> bool:

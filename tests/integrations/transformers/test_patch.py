@@ -9,6 +9,7 @@ import pickle
 import sys
 import weakref
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -28,6 +29,7 @@ from tests.integrations.transformers.twins import (
     prompts,
     with_head,
 )
+from tests.package.release import names_in_patched_pickles
 
 
 def logits(model, ids):
@@ -64,6 +66,20 @@ def test_modules_keep_their_names_and_signatures(name):
         assert vars(patched).keys() == vars(stock).keys()
 
 
+@every_model
+@pytest.mark.parametrize("empty", [accelerate.init_empty_weights, lambda: torch.device("meta")])
+def test_a_model_can_be_patched_before_it_has_weights(name, empty, calls):
+    stock, ids = make_model(name, 64, "cpu"), prompts()
+    with empty():
+        model = patch(type(stock)(stock.config)).eval()
+    model.load_state_dict(stock.state_dict(), assign=True)
+    for key, buffer in stock.named_buffers():  # some are not in the state dict
+        path, _, last = key.rpartition(".")
+        setattr(model.get_submodule(path), last, buffer)
+    assert_near(logits(model, ids), logits(stock, ids), 1e-4)
+    assert calls.take() == with_head(name, JOINED)
+
+
 def test_a_bare_decoder_or_layer_can_be_patched(calls):
     model = make_model("DeepSeek-V4", 64, "cpu")
     patch(decoder(model).layers[1])
@@ -87,15 +103,7 @@ def test_a_copy_is_patched_and_has_its_own_weights(name, duplicate, calls):
 
 
 def test_a_pickle_names_nothing_of_ours_that_may_move():
-    named = set()
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            named.add(f"{module}.{name}")
-            return super().find_class(module, name)
-
-    Unpickler(io.BytesIO(pickle.dumps(patch(make_model("DeepSeek-V4", 64, "cpu"))))).load()
-    assert {n for n in named if "slotmap" in n} == {"slotmap.integrations.transformers._restore"}
+    assert names_in_patched_pickles() == ["slotmap.integrations.transformers._restore"]
 
 
 @pytest.mark.parametrize(
