@@ -61,8 +61,9 @@ struct Token {
 SLOTMAP_HOST_DEVICE Token find_token(const Batch& batch, int t) {
   if (t >= batch.num_tokens || batch.num_reqs == 0) return {kNoRow};
   const Indices& starts = batch.query_start_loc;
-  if (!starts)
+  if (!starts) {
     return t < batch.num_reqs ? Token{batch.row_of(t), batch.positions[t]} : Token{kNoRow};
+  }
 
   // This guess is right for decodes and for one prefill after them, and then all five loads share
   // one trip to memory. A && in place of a & would put them in series.

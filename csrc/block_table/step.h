@@ -109,9 +109,8 @@ class GroupWork {
 
   // Returns whether the token must be counted as unmapped.
   SLOTMAP_HOST_DEVICE bool map_token(int t) const {
-    const int64_t slot = group_.has_slots ? slot_of(find_token(step_.batch, t), group_.paging,
-                                                    *this, slots_.max_slot())
-                                          : kPadSlot;
+    const Token token = group_.has_slots ? find_token(step_.batch, t) : Token{kNoRow};
+    const int64_t slot = slot_of(token, group_.paging, *this, slots_.max_slot());
     store_slot(t, slot);
     return slot == kUnmapped;
   }

@@ -75,9 +75,9 @@ def successor_to_start(
     family: Family, relay: Relay | None, layer: Any, device: torch.device
 ) -> Any:
     """The next layer, if there is one and `layer` may start it."""
-    is_in_loop = relay is not None and layer in relay.successors
-    successor = relay.successors[layer] if relay is not None and is_in_loop else None
-    if is_in_loop and successor is None:
+    successors = {} if relay is None else relay.successors
+    successor = successors.get(layer)
+    if successor is None and layer in successors:
         return None
     # A checkpointed layer runs again on its own, so it must do without its neighbours now.
     if _is_checkpointed(layer) or _is_checkpointed(successor):

@@ -28,11 +28,14 @@ def hook(*paths):
     return edit
 
 
-def in_fp64(path):
-    def edit(model):
-        decoder(model).get_submodule(path).double()
+def widen_a_norm(model):
+    layer = decoder(model).layers[1]
+    layer.input_layernorm.double()
+    layer.self_attn.register_forward_pre_hook(lambda _, args: args[0].float())
 
-    return edit
+
+def widen_the_head(model):
+    decoder(model).hc_head.double()
 
 
 def record_hidden_states(model):
@@ -50,17 +53,15 @@ CASES = {
     f"norms run on their own, since they are {CHANGED} (2 of them)": hook(
         "layers.0.input_layernorm", "layers.2.input_layernorm"
     ),
-    "norms run on their own, since their weights are not bf16, fp16 or fp32 (1 of them)": in_fp64(
-        "layers.1.input_layernorm"
-    ),
+    "norms run on their own, since their weights are not bf16, fp16 or fp32 (1 of them)": widen_a_norm,
     f"hyper-connections run on their own, since they are {CHANGED} (1 of them)": hook(
         "layers.1.attn_hc"
     ),
     f"without the kernels, since their input_norm is {CHANGED} (2 of them)": hook(
         "layers.1.attn_hc.input_norm", "hc_head.input_norm"
     ),
-    "without the kernels, since their weights are not bf16, fp16 or fp32 (1 of them)": in_fp64(
-        "hc_head"
+    "without the kernels, since their weights are not bf16, fp16 or fp32 (1 of them)": (
+        widen_the_head
     ),
     "since one of the two is hooked, wrapped, replaced or called on its own (2 of them)": (
         hook("layers.1")
