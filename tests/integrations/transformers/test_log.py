@@ -30,8 +30,8 @@ def hook(*paths):
 
 def widen_a_norm(model):
     layer = decoder(model).layers[1]
-    layer.input_layernorm.double()
-    layer.self_attn.register_forward_pre_hook(lambda _, args: args[0].float())
+    layer.post_attention_layernorm.double()
+    layer.mlp.register_forward_pre_hook(lambda _, args: args[0].float())
 
 
 def widen_the_head(model):
@@ -53,7 +53,7 @@ CASES = {
     f"norms run on their own, since they are {CHANGED} (2 of them)": hook(
         "layers.0.input_layernorm", "layers.2.input_layernorm"
     ),
-    "norms run on their own, since their weights are not bf16, fp16 or fp32 (1 of them)": widen_a_norm,
+    "on their own, since their weights are not bf16, fp16 or fp32 (1 of them)": widen_a_norm,
     f"hyper-connections run on their own, since they are {CHANGED} (1 of them)": hook(
         "layers.1.attn_hc"
     ),
