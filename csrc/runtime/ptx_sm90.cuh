@@ -35,13 +35,6 @@ SLOTMAP_DEVICE bool elect_one() {
   return is_elected;
 }
 
-// __syncthreads() among kThreads threads. Barrier 0 is that of __syncthreads().
-// #parallel-synchronization-and-communication-instructions-bar
-template <int kBarrier, int kThreads>
-SLOTMAP_DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-}
-
 // A barrier in shared memory. A phase ends when its arrivals and its expected bytes are all in;
 // bytes may come before they are expected. Phases count from 0, and a waiter must never fall two
 // behind. #parallel-synchronization-and-communication-instructions-mbarrier

@@ -26,7 +26,7 @@ SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
     store(cta.shared.gain + column, narrow<float>(gain));
   }
   __syncwarp();
-  ptx::sync_threads<kNormalizeBarrier, kNormalizeWarps * kWarpSize>();
+  ptx::sync_roles<kNormalizeBarrier>(kNormalizeWarps * kWarpSize);
 }
 
 template <class Cta>

@@ -76,7 +76,7 @@ SLOTMAP_DEVICE void project(const Cta& cta, int warp) {
     sums.hand_over(
         [&](int stat, int token, float value) { stats.at[stat][row_of(token)] = value; });
     // One barrier a tile is enough: the next tile writes the other half of warp_stats.
-    ptx::sync_threads<kProjectBarrier, kProjectWarps * kWarpSize>();
+    ptx::sync_roles<kProjectBarrier>(kProjectWarps * kWarpSize);
     if (threadIdx.x == kProjectWarps * kWarpSize - 1) shared.released[stage.index].arrive();
     if (const int vector = threadIdx.x; vector < Stats::kVectors) {
       const int turn = cta.turn(tile);

@@ -16,12 +16,6 @@ inline void cluster_wait() {
 
 inline bool elect_one() { return __syncwarp(), threadIdx.x % kWarpSize == 0; }
 
-template <int kBarrier, int kThreads>
-void sync_threads() {
-  thread->cta->barriers[kBarrier].expected = kThreads;
-  thread->cta->barriers[kBarrier].sync();
-}
-
 class alignas(8) Barrier {
  public:
   void init(int arrivals) { phase_ = 0, arrivals_ = pending_ = arrivals, bytes_ = 0; }
