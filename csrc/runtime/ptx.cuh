@@ -40,13 +40,23 @@ SLOTMAP_DEVICE void take_turn() {
   start_successor();
 }
 
-// For a kernel whose predecessor is known to call take_turn(): lets it read, before its own wait,
-// what was written ahead of that predecessor. L1 may hold older copies, which this drops.
+// PTX promises that earlier writes are visible only after a kernel's own wait. On sm_90 alone,
+// where it is tested, await_call_inputs() relies on the predecessor's wait and a fence instead.
+constexpr bool kEarlyReadOnSm90 = true;
+
+// For a later kernel of a call, whose predecessor calls take_turn(): after this it may read what
+// was written ahead of that predecessor. prefetch() starts those lines towards L2 meanwhile.
 // #parallel-synchronization-and-communication-instructions-membar
-SLOTMAP_DEVICE void see_past_predecessor() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.acquire.gpu;" ::: "memory");
+template <class Prefetch>
+SLOTMAP_DEVICE void await_call_inputs(Prefetch prefetch) {
+#if __CUDA_ARCH__ == 900
+  if constexpr (kEarlyReadOnSm90) {
+    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the older copies that L1 may hold
+    return;
+  }
 #endif
+  prefetch();
+  wait_for_predecessor();
 }
 
 // Safe before wait_for_predecessor(), whoever writes the line: L2 is where writes meet.
@@ -170,8 +180,8 @@ SLOTMAP_DEVICE T* at_hand(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(opaque(shared_address(shared))));
 }
 
-// Each of these is within 2 ulp. Those with "ftz" take subnormal numbers for zero.
-// #floating-point-instructions-rcp, -rsqrt, -sqrt, -ex2
+// Each of these is within 2 ulp, or log2 within 2^-22. Those with "ftz" take subnormal numbers for
+// zero. #floating-point-instructions-rcp, -rsqrt, -sqrt, -ex2, -lg2
 SLOTMAP_DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -189,6 +199,11 @@ SLOTMAP_DEVICE float sqrt(float value) {
 
 SLOTMAP_DEVICE float exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+SLOTMAP_DEVICE float log2(float value) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(value));
   return value;
 }
 

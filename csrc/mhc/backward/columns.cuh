@@ -55,9 +55,12 @@ class ColumnCta {
     const int first_column = blockIdx.x * kColumns;
     const WeightPlace<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
     int64_t token = int64_t{blockIdx.y} * kTileTokens + row();
-    // With a projection, the kernel ahead is ours and has had its wait.
+    // With a projection, the kernel ahead is ours.
     if (has(kFlat)) {
-      ptx::see_past_predecessor();
+      ptx::await_call_inputs([&] {
+#pragma unroll 1
+        for (int block = 0; block < blocks(); ++block) in_fn.prefetch(block);
+      });
 #pragma unroll 1
       for (int block = 0; block < blocks(); ++block) {
         shared_.weights[block][warp()].load(in_fn, block);

@@ -55,6 +55,14 @@ struct WeightPlace {
       }
     }
   }
+
+  SLOTMAP_DEVICE void prefetch(int block) const {
+    with_type(p.fn.dtype, [&]<class W>(W) {
+      for_each(static_cast<const W*>(p.fn.data), block, [](const W& weight, int, int pair, int) {
+        if (pair == 0) ptx::prefetch_line(&weight);
+      });
+    });
+  }
 };
 
 // One block of 8 rows of `fn`, in shared memory. A lane reads only what it wrote.

@@ -58,9 +58,11 @@ class TokenCollapse {
       const int column = slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
       if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
     }
-    ptx::see_past_predecessor();
     Mix mix;
-    if (p_.pre_mix) mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
+    if (p_.pre_mix) {
+      ptx::await_call_inputs([&] { ptx::prefetch_line(p_.pre_mix + token_ * kTunedStreams); });
+      mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
+    }
     ptx::wait_for_predecessor();
     if (p_.releases) ptx::start_successor();
 

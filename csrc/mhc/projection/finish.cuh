@@ -11,10 +11,15 @@ struct FinishParams : Params {
   bool releases;  // the next kernel, early
 };
 
-// The kernel ahead is the pass's first. It has had its wait, so the weights can be read at once.
+// The kernel ahead is the pass's first, and writes no weights.
 template <int kLanes>
 SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int num_streams) {
-  ptx::see_past_predecessor();
+  if (!p.config.static_weights) {
+    ptx::await_call_inputs([&] {
+      ptx::prefetch_line(p.scale.data);
+      ptx::prefetch_line(p.base.address(min(threadIdx.x % kWarpSize * 4, p.num_mixes - 1)));
+    });
+  }
   const Coefficients<kLanes> coefficients(p, num_streams);
   ptx::wait_for_predecessor();
   if (p.releases) ptx::start_successor();

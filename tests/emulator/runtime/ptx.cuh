@@ -24,7 +24,10 @@ inline void start_successor() {
 
 inline void take_turn() { wait_for_predecessor(), start_successor(); }
 
-inline void see_past_predecessor() {}
+template <class Prefetch>
+void await_call_inputs(Prefetch prefetch) {
+  prefetch(), wait_for_predecessor();
+}
 
 // A GPU ignores a bad address here, but it would be a mistake all the same.
 inline void prefetch_line(const void* global) { *static_cast<const volatile char*>(global); }
@@ -97,6 +100,7 @@ inline float flush(float value) { return std::fabs(value) < 0x1p-126f ? value * 
 inline float reciprocal(float value) { return flush(1.f / flush(value)); }
 inline float reciprocal_sqrt(float value) { return 1.f / std::sqrt(value); }
 inline float sqrt(float value) { return std::sqrt(value); }
+inline float log2(float value) { return std::log2(value); }
 inline float exp2(float value) { return flush(std::exp2(value)); }
 
 inline uint32_t half_of(uint32_t pair, int index) { return pair >> 16 * index & 0xffff; }
