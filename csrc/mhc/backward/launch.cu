@@ -68,15 +68,24 @@ struct ColumnsLaunch {
   LaunchShape shape;
 };
 
-// Each share loads the weights again, and is one more piece to add. So a second wave pays only for
-// a large batch, where the first would leave SMs half empty.
-int count_shares(int64_t tiles, int ctas_a_share, int resident_ctas) {
-  constexpr int kOverheadTiles = 12;
-  const auto shares = [&](int waves) {
-    return std::clamp<int64_t>(waves * resident_ctas / ctas_a_share, 1, tiles);
+// The tensor cores round their sums towards zero, so each tile that a share adds to `fn`'s gradient
+// shrinks that by up to 1e-7 of itself. sums_kernel, which adds the shares, rounds to nearest.
+int64_t most_tiles_a_share(const KernelParams& p) {
+  if (!(p.stages & kFn)) return INT32_MAX;
+  return p.dtype == DType::kFloat32 ? 256 : 1024;
+}
+
+// Each share loads the weights again, and is one more piece to add. So one more wave than needed
+// pays only for a large batch, where the last would leave SMs half empty.
+int count_shares(int64_t tiles, int64_t most_tiles, int ctas_a_share, int resident_ctas) {
+  constexpr int64_t kOverheadTiles = 12, kMaxGridRows = 65535;
+  const int64_t fewest = ceil_div(tiles, most_tiles);
+  const auto shares = [&](int64_t waves) {
+    return std::min({std::max(waves * resident_ctas / ctas_a_share, fewest), tiles, kMaxGridRows});
   };
-  const auto time = [&](int waves) { return waves * (tiles / shares(waves) + kOverheadTiles); };
-  return shares(time(2) < time(1) ? 2 : 1);
+  const auto time = [&](int64_t waves) { return waves * (tiles / shares(waves) + kOverheadTiles); };
+  const int64_t waves = ceil_div<int64_t>(fewest * ctas_a_share, resident_ctas);
+  return shares(time(waves + 1) < time(waves) ? waves + 1 : waves);
 }
 
 ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
@@ -86,8 +95,9 @@ ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
       });
   const int parts = ceil_div(p.hidden, variant.columns);
   const int groups = p.stages & kFn ? ceil_div(p.num_blocks(), kTileBlocks) : 1;
-  const int shares = count_shares(ceil_div<int64_t>(p.num_tokens, kTileTokens), parts * groups,
-                                  gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)));
+  const int shares =
+      count_shares(ceil_div<int64_t>(p.num_tokens, kTileTokens), most_tiles_a_share(p),
+                   parts * groups, gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)));
   return {variant.kernel,
           {.grid = dim3(parts, shares, groups),
            .block = kColumnThreads,
