@@ -67,7 +67,7 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
         yield Outcome(f"mHC, {case}, {kernel}", _boundary_is_right(got, *arguments))
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
-        for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first"), (_CASES[2], "first")):
+        for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first")):
             is_right = _side_stream_changes_nothing(case.arguments(device), pre_mix)
             yield Outcome(f"mHC, {case}, {_C.mhc_last_kernel()}", is_right)
 

@@ -13,7 +13,7 @@ import torch
 from slotmap import _C
 from slotmap._chain import FORMS, V4, V41, Chain, Row, tabulate
 
-KERNELS = ("hopper", "portable", "post forked", "projection forked", "finish forked")
+KERNELS = ("hopper", "portable", "projection forked", "finish forked")
 TOKENS = (1, 8, 16, 32, 40, 48, 64, 128, 256, 384, 512)
 
 

@@ -4,6 +4,7 @@
 
 #include "mhc/op.h"
 #include "mhc/select.h"
+#include "mhc/side_stream.h"
 #include "runtime/streams.h"
 
 namespace slotmap::mhc {
@@ -43,26 +44,23 @@ void describe(Call& call) {
   }
 }
 
-// torch hands freed memory out again at once, unless it knows each stream that may be using it.
-// Then a graph cannot use that memory again until its capture ends. So the vLLM plugin, which knows
-// where its join is, puts a list on the stream, and holds the tensors until then.
-void keep_for(py::handle stream, const Call& call, const Tensor& scratch, Side side) {
-  const py::object held = py::getattr(stream, "_slotmap_held", py::none());
-  const auto keep_one = [&](const py::object& tensor) {
-    held.is_none() ? tensor.attr("record_stream")(stream) : held.attr("append")(tensor);
-  };
+// Keeps what the side stream uses from being handed out again while it does.
+void keep_for_side(const Call& call, const Tensor& scratch, Side work, const StreamGuard& on,
+                   const StreamGuard& side, py::handle side_stream) {
+  std::vector<Tensor> held{scratch};
   const auto keep = [&](std::initializer_list<Id> ids) {
     for (const Id id : ids) {
-      if (call.tensors[id]) keep_one(call.tensors[id].object());
+      const Tensor& tensor = call.tensors[id];
+      if (id->kind == Kind::kWeight && !tensor.is_copy()) {
+        tensor.object().attr("record_stream")(side_stream);  // FSDP frees it whoever holds it
+      } else if (tensor) {
+        held.push_back(tensor);
+      }
     }
   };
-  keep_one(scratch.object());
   keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
-  if (side == Side::kPosts) keep({"fn", "x", "residual", "post_mix", "comb_mix"});
-  if (side != Side::kProjects) return;
-  keep({"fn", call.params.projection_input ? Id("projection_input")
-              : call.params.x              ? Id("new_residual")
-                                           : Id("residual")});
+  if (work == Side::kProjects) keep({"fn", call.params.x ? Id("new_residual") : Id("residual")});
+  hold_until_joined(std::move(held), on, side);
 }
 
 // Returns whether it forked onto `side`, which may be null.
@@ -75,10 +73,13 @@ bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::hand
   if (const int64_t floats = kernel.scratch_floats ? kernel.scratch_floats(call.params) : 0) {
     scratch = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
   }
-  if (kernel.side != Side::kIdle) keep_for(side_stream, call, scratch, kernel.side);
-  const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
-  kernel.launch(call.params, {scratch.data<float>(), on, side});
-  return kernel.side != Side::kIdle;
+  {
+    const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
+    kernel.launch(call.params, {scratch.data<float>(), on, side});
+  }
+  if (kernel.side == Side::kIdle) return false;
+  keep_for_side(call, scratch, kernel.side, on, *side, side_stream);
+  return true;
 }
 
 }  // namespace
@@ -101,6 +102,8 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
     // A kernel that started early there would hold an SM that the sublayer wants.
     side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*is_urgent=*/false);
   }
+
+  join_earlier_forks(tensors, out, on, side ? &*side : nullptr);  // first: it frees memory
 
   const bool writes_out = out && can_write_directly(out, tensors);
   if (writes_out) tensors["new_residual"] = out;

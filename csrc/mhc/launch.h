@@ -85,7 +85,6 @@ namespace portable {
 int64_t scratch_floats(const Params& params);
 void launch(const Params& params, const Resources& with);
 bool can_fork(const Params& params);
-void launch_with_post_forked(const Params& params, const Resources& with);
 void launch_with_projection_forked(const Params& params, const Resources& with);
 void launch_with_finish_forked(const Params& params, const Resources& with);
 }  // namespace portable

@@ -19,13 +19,6 @@ projection::Partials post_and_project(const Params& params, const Resources& wit
   return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
-// Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
-void project_on_side(const Params& params, const Resources& with) {
-  const int sms = params.num_tokens <= 64 ? 32 : 64;
-  const auto partials = projection::launch_partials(params, with.scratch, sms, *with.side);
-  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
-}
-
 bool ends_in_collapse_kernel(const Params& params) {
   return projection::can_fuse(params) && params.layer_input;
 }
@@ -56,9 +49,7 @@ void launch(const Params& params, const Resources& with) {
   const int64_t most =
       with.scratch ? projection::tokens_per_pass(params) : projection::kMaxPassTokens;
   for (int64_t first = 0; first < params.num_tokens; first += most) {
-    Params pass = params.tokens_from(first, most);
-    pass.config.static_weights |= first > 0;  // the kernel ahead has had its wait
-    launch_pass(pass, first + most >= params.num_tokens, with);
+    launch_pass(params.tokens_from(first, most), first + most >= params.num_tokens, with);
   }
 }
 
@@ -66,25 +57,23 @@ bool can_fork(const Params& params) {
   return params.fn.data && projection::tokens_per_pass(params) == params.num_tokens;
 }
 
-void launch_with_post_forked(const Params& params, const Resources& with) {
-  fork(with.on, *with.side);
-  elementwise::launch(params, with.on);
-  Params again = params;
-  again.new_residual = nullptr;
-  project_on_side(again, with);
-}
-
 void launch_with_projection_forked(const Params& params, const Resources& with) {
   if (!params.x) fork(with.on, *with.side);
   elementwise::launch(params, with.on);
   if (params.x) fork(with.on, *with.side);
-  project_on_side(params.after_post(), with);
+  // Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
+  const int sms = params.num_tokens <= 64 ? 32 : 64;
+  const Params rest = params.after_post();
+  const auto partials = projection::launch_partials(rest, with.scratch, sms, *with.side);
+  projection::launch_finish(rest, partials, /*is_last=*/true, *with.side);
 }
 
 void launch_with_finish_forked(const Params& params, const Resources& with) {
   const auto partials = post_and_project(params, with);
   fork(with.on, *with.side);
-  projection::launch_collapse(params, partials, Mixes::kElsewhere, with.on);
+  projection::can_fuse(params)
+      ? projection::launch_collapse(params, partials, Mixes::kElsewhere, with.on)
+      : elementwise::launch(params, with.on);
   projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
 }
 

@@ -28,22 +28,11 @@ constexpr Kernel kKernels[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { elementwise::launch(p, with.on); }},
 
-    // The side stream runs the post step a second time, so that it need not wait for the first.
-    {.name = "post forked",
-     .can_serve =
-         [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) && p.collapse != Collapse::kOwn &&
-                  projection::can_fuse(p) && p.x && p.new_residual != p.residual;
-         },
-     .pays = up_to<32>,
-     .side = Side::kPosts,
-     .scratch_floats = projection::scratch_floats,
-     .launch = portable::launch_with_post_forked},
-
+    // The sublayer may overwrite `x` and a `projection_input`, so no side stream reads those.
     {.name = "projection forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) && p.collapse != Collapse::kOwn;
+           return portable::can_fork(p) && p.collapse != Collapse::kOwn && !p.projection_input;
          },
      .pays = up_to<128>,
      .side = Side::kProjects,
@@ -53,7 +42,9 @@ constexpr Kernel kKernels[] = {
     {.name = "finish forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) && p.collapse == Collapse::kOwn && projection::can_fuse(p);
+           return portable::can_fork(p) &&
+                  (p.collapse == Collapse::kOwn ? projection::can_fuse(p)
+                                                : p.projection_input != nullptr);
          },
      .pays = up_to<64>,
      .side = Side::kFinishes,

@@ -8,7 +8,7 @@
 namespace slotmap::mhc {
 
 // How much of a call the side stream runs: each includes the one before.
-enum class Side { kIdle, kFinishes, kProjects, kPosts };
+enum class Side { kIdle, kFinishes, kProjects };
 
 // One way to run a call, in one launch or several. All that can serve a call give the same bits.
 struct Kernel {

@@ -81,10 +81,12 @@ StreamGuard::~StreamGuard() {
   set_context(previous_);
 }
 
-bool StreamGuard::is_capturing() const {
+CaptureId StreamGuard::capture_id() const {
   cudaStreamCaptureStatus status;
-  check_cuda(cudaStreamIsCapturing(stream_, &status), "asking whether the stream is capturing");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check_cuda(cudaStreamGetCaptureInfo(stream_, &status, &id),
+             "asking whether the stream is capturing");
+  return status == cudaStreamCaptureStatusNone ? CaptureId() : id;
 }
 
 }  // namespace slotmap

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 namespace slotmap {
@@ -40,6 +41,9 @@ struct Gpu {
 // Describes a GPU that this build serves, and throws for any other.
 const Gpu& find_gpu(int index);
 
+// Tells one graph capture from another. Empty outside any.
+using CaptureId = std::optional<unsigned long long>;
+
 // Makes a GPU current for this thread while it lives, and names a stream on it.
 class StreamGuard {
  public:
@@ -50,7 +54,8 @@ class StreamGuard {
 
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t handle() const { return stream_; }
-  bool is_capturing() const;
+  CaptureId capture_id() const;
+  bool is_capturing() const { return capture_id().has_value(); }
   // Whether kernels are launched so that they can start before the one ahead has ended.
   bool starts_early() const { return is_urgent_ && gpu_.has_clusters(); }
 

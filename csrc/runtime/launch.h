@@ -14,7 +14,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;
-  dim3 cluster;  // more than one CTA only where can_launch_clusters()
+  dim3 cluster;  // no more CTAs than max_cluster_size()
 };
 
 // A LaunchShape in the CUDA runtime's terms.
@@ -53,14 +53,15 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const StreamGuard&
 // Brings a kernel's machine code to the current GPU, which CUDA leaves until the first launch.
 // A kernel with over 48 KB of shared memory needs this, with its dynamic share, before it can run.
 template <class Params>
-void load(void (*kernel)(Params), size_t shared_bytes = 0) {
+cudaFuncAttributes load(void (*kernel)(Params), size_t shared_bytes = 0) {
   const void* const function = reinterpret_cast<const void*>(kernel);
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
-  if (shared_bytes == 0) return;
+  if (shared_bytes == 0) return attributes;
   check_cuda(
       cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
       "reserving shared memory");
+  return attributes;
 }
 
 }  // namespace slotmap

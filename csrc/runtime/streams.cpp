@@ -1,5 +1,9 @@
 #include "runtime/streams.h"
 
+#include <bit>
+#include <map>
+#include <mutex>
+
 #include "runtime/once_per_gpu.h"
 
 namespace slotmap {
@@ -30,13 +34,31 @@ bool can_launch_clusters(const StreamGuard& on) {
   return context == primary.get(on.gpu(), [&] { return primary_context(on.gpu()); });
 }
 
-void fork(const StreamGuard& from, const StreamGuard& to) {
+int max_cluster_size(const void* kernel, const LaunchShape& largest, const StreamGuard& on) {
+  if (!can_launch_clusters(on)) return 1;
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> sizes;
+  const std::lock_guard lock(mutex);
+  int& size = sizes[{on.gpu().index, kernel}];
+  if (size == 0) {
+    const LaunchConfig config(largest, on);
+    int allowed;
+    check_cuda(cudaOccupancyMaxPotentialClusterSize(&allowed, kernel, &config),
+               "asking for the largest cluster");
+    size = std::bit_floor(std::clamp<unsigned>(allowed, 1, largest.cluster.x));
+  }
+  return size;
+}
+
+Event::Event(const StreamGuard& on) {
   cudaEvent_t event;
   check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
-  cudaError_t status = cudaEventRecord(event, from.handle());
-  if (status == cudaSuccess) status = cudaStreamWaitEvent(to.handle(), event);
-  cudaEventDestroy(event);  // CUDA keeps it until the wait is over
-  check_cuda(status, "forking onto the side stream");
+  event_.reset(event);
+  check_cuda(cudaEventRecord(event, on.handle()), "recording an event");
+}
+
+void Event::block(const StreamGuard& on) const {
+  check_cuda(cudaStreamWaitEvent(on.handle(), event_.get()), "ordering two streams");
 }
 
 }  // namespace slotmap

@@ -1,7 +1,9 @@
 // What a stream can run, and the order between two of them.
 #pragma once
 
-#include "runtime/gpu.h"
+#include <memory>
+
+#include "runtime/launch.h"
 
 namespace slotmap {
 
@@ -11,7 +13,25 @@ void check_driver(CUresult status, const char* doing);
 // False before Hopper, and for a stream of a green context, whose SMs may not form any cluster.
 bool can_launch_clusters(const StreamGuard& on);
 
-// What `to` gets from now on runs after all that `from` has so far.
-void fork(const StreamGuard& from, const StreamGuard& to);
+// The most CTAs in a cluster of this kernel: a power of two, up to `largest.cluster.x`,
+// and 1 where there are no clusters. Small GPUs and MIG slices allow fewer than the portable 8.
+// The driver is asked once for each kernel, so `largest` must cover all of its launches.
+int max_cluster_size(const void* kernel, const LaunchShape& largest, const StreamGuard& on);
+
+// Marks the end of the work that a stream has so far.
+class Event {
+ public:
+  explicit Event(const StreamGuard& on);
+  // What `on` gets from now on runs after that work. CUDA keeps the event until then.
+  void block(const StreamGuard& on) const;
+
+ private:
+  struct Destroy {
+    void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
+  };
+  std::unique_ptr<CUevent_st, Destroy> event_;
+};
+
+inline void fork(const StreamGuard& from, const StreamGuard& to) { Event(from).block(to); }
 
 }  // namespace slotmap

@@ -27,8 +27,8 @@ def pre(
             from the previous sublayer, or "first" to take stream 0.
         norm_weight: `[H]`. If given, the layer input goes through an RMSNorm with this gain.
         projection_input: `[..., K]`, projected by an `fn` of K columns in place of the streams.
-        side_stream: Where the three mixes may be computed. Before you read them, or write to an
-            argument or the new residual, run `current.wait_stream(side_stream)`.
+        side_stream: Where the three mixes may be computed. Before you read them, or write to the
+            residual or a weight, run `current.wait_stream(side_stream)`.
 
     Returns:
         `layer_input [..., H]`, `post_mix [..., n]`, `comb_mix [..., n, n]` and the newly computed

@@ -55,8 +55,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void* function, std::functi
   Grid launched{config.gridDim, config.blockDim, config.dynamicSmemBytes, 1, kernel};
   for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
     if (attribute.id != cudaLaunchAttributeClusterDimension) continue;
-    if (current_gpu != 0 || is_in_green_context) return cudaErrorInvalidClusterSize;
     const auto [x, y, z] = attribute.val.clusterDim;
+    if (x * y * z > kGpus[current_gpu].cluster || is_in_green_context)
+      return cudaErrorInvalidClusterSize;
     launched.cluster_shape = {x, y, z};
   }
   const dim3 size = launched.size, cluster = launched.cluster_shape;
@@ -77,14 +78,15 @@ void join() {
 
 using emulator::answer;
 using emulator::current_gpu;
+using emulator::kGpus;
 
 cudaError_t cudaDeviceGetAttribute(int* to, cudaDeviceAttr which, int gpu) {
   const std::map<cudaDeviceAttr, int> attributes = {
-      {cudaDevAttrComputeCapabilityMajor, gpu == 0 ? 9 : 8},
+      {cudaDevAttrComputeCapabilityMajor, kGpus[gpu].major},
       {cudaDevAttrComputeCapabilityMinor, 0},
-      {cudaDevAttrMultiProcessorCount, gpu == 0 ? 132 : 108},
-      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, (gpu == 0 ? 228 : 164) << 10},
-      {cudaDevAttrL2CacheSize, (gpu == 0 ? 50 : 40) << 20}};
+      {cudaDevAttrMultiProcessorCount, kGpus[gpu].sms},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, kGpus[gpu].shared_kb << 10},
+      {cudaDevAttrL2CacheSize, kGpus[gpu].l2_mb << 20}};
   return answer(to, attributes.at(which));
 }
 
@@ -103,21 +105,29 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** to, unsign
 }
 
 cudaError_t cudaOccupancyMaxPotentialClusterSize(int* to, const void*, const cudaLaunchConfig_t*) {
-  return answer(to, 16);
+  return answer(to, kGpus[current_gpu].cluster);
 }
 cudaError_t cudaOccupancyMaxActiveClusters(int* to, const void*, const cudaLaunchConfig_t*) {
   return answer(to, 7);
 }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* to) {
-  return answer(to, cudaStreamCaptureStatusNone);
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* to,
+                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
+                                     const cudaGraphEdgeData**, size_t*) {
+  *id = emulator::capture_id;
+  return answer(to, *id ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 cudaError_t cudaDriverGetVersion(int* to) { return answer(to, CUDART_VERSION); }
 cudaError_t cudaGetDevice(int* to) { return answer(to, current_gpu); }
 cudaError_t cudaSetDevice(int) { return cudaErrorInvalidDevice; }
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* to, const void*) {
+  return answer(&to->numRegs, 128);
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* to, unsigned) { return answer(to, nullptr); }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaStreamWaitEvent(cudaStream_t waiter, cudaEvent_t, unsigned) {
+  if (!waiter) emulator::join();
+  return cudaSuccess;
+}
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "the emulator refused"; }

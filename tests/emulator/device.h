@@ -7,9 +7,15 @@
 
 namespace emulator {
 
-// Every tensor is on this one. GPU 0 is like an H100, and GPU 1 like an A100.
-inline int current_gpu = 0;
+// An H100, an A100, and a small slice of a Hopper GPU.
+constexpr struct {
+  int major, sms, shared_kb, l2_mb;
+  unsigned cluster;  // the largest
+} kGpus[] = {{9, 132, 228, 50, 16}, {8, 108, 164, 40, 1}, {9, 16, 228, 6, 2}};
+
+inline int current_gpu = 0;  // every tensor is on this one
 inline bool is_in_green_context = false;
+inline int capture_id = 0;  // unless 0, streams claim to be capturing; launches run all the same
 
 struct Launch {
   bool is_on_side_stream;
@@ -18,7 +24,8 @@ struct Launch {
 };
 inline std::vector<Launch> launches;  // those that have run
 
-// A launch on the default stream runs at once, and one on any other only in join().
+// A launch on the default stream runs at once, and one on any other only in join(), or when
+// the default stream waits for an event.
 cudaError_t launch(const cudaLaunchConfig_t& config, void* function, std::function<void()> kernel);
 void join();
 

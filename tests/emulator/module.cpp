@@ -48,6 +48,7 @@ PYBIND11_MODULE(emulated, module) {
       .def_readonly("starts_successor", &Launch::starts_successor);
   module.def("take_launches", [] { return std::exchange(emulator::launches, {}); });
   module.def("join", &emulator::join);
+  module.def("set_capture_id", [](int id) { emulator::capture_id = id; });
   module.def("use", [](int gpu, bool is_in_green_context) {
     emulator::current_gpu = gpu;
     emulator::is_in_green_context = is_in_green_context;

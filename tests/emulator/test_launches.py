@@ -41,6 +41,21 @@ def test_without_clusters_the_bits_are_the_same(tokens, where):
     assert _C.mhc_last_kernel() == "portable"
 
 
+@pytest.mark.parametrize(("tokens", "hidden", "n"), [(1, 4096, 4), (1, 4160, 4), (2, 4096, 3)])
+def test_a_small_gpu_gets_no_cluster_that_it_cannot_run(tokens, hidden, n):
+    case = make_case(tokens, hidden, n)
+
+    def run():
+        collapsed = mhc.collapse(case.residual, case.pre_mix, norm_weight=case.gain)
+        return collapsed, max(launch.cluster_size for launch in emulator.take_launches())
+
+    expected, size = run()
+    emulator.use(2, False)
+    got, small_size = run()
+    assert (size, small_size) == (8, 2)
+    assert_same_bits(got, expected)
+
+
 @pytest.mark.parametrize(
     ("wanted", "launches"),
     [(["x", "fn"], 4), (["x"], 3), (["base"], 3), (["gain"], 3)],

@@ -1,5 +1,6 @@
 """`side_stream=`: the same bits, the next sublayer's input at once, and the mixes after a join."""
 
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -59,8 +60,7 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     expected = run(copy_of(case))
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    carried = "post forked" if op == "post_pre" and tokens <= 32 else "projection forked"
-    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else carried)
+    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else "projection forked")
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
@@ -73,21 +73,105 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
 
 @pytest.mark.gpu
 @pytest.mark.emulate
-@pytest.mark.parametrize(("form", "tokens"), [("own", 3), ("carried", 3), ("carried", 33)])
-def test_a_list_on_the_stream_takes_the_place_of_record_stream(late, form, tokens, monkeypatch):
-    case, recorded = make_case(tokens, 128), []
-    expected = case.post_pre(form)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: recorded.append(tensor))
-    case.post_pre(form, side_stream=late.stream)
-    late.join()
+@every_mix
+@pytest.mark.parametrize("op", ["post_pre", "a first layer"])
+@pytest.mark.parametrize("tokens", [3, 33])
+def test_a_sublayer_may_overwrite_all_but_the_new_residual(late, tokens, op, form):
+    def run(case, **options):
+        if op == "post_pre":
+            return case.post_pre(form, **options)
+        case = replace(case, fn=case.fn[:, :128].contiguous(), residual=case.residual.clone())
+        return case.pre(form, projection_input=case.x, **options)
 
-    held = late.stream._slotmap_held = []
+    case = make_case(tokens, 128)
+    expected = run(case)
     late.stall()
-    got = copy_of(case).post_pre(form, side_stream=late.stream)
-    spoilers = [torch.full_like(tensor, torch.nan) for tensor in recorded * 2]
+    got = run(case, side_stream=late.stream)
+    for tensor in (*case.post_args, case.pre_mix, got.layer_input):
+        tensor.fill_(torch.nan)
     late.join()
-    del spoilers
-    assert [tensor.shape for tensor in held] == [tensor.shape for tensor in recorded]
+    for name in mhc.Coefficients._fields:
+        assert_same_bits(getattr(got, name), getattr(expected, name))
+
+
+def run_chain(case, form, length, side_stream, join):
+    """Each boundary makes a new residual."""
+    for _ in range(length):
+        new = case.post_pre(form, side_stream=side_stream)
+        case = replace(case, x=new.layer_input.tanh(), residual=new.residual, pre_mix=new.pre_mix)
+        case = replace(case, post_mix=new.post_mix, comb_mix=new.comb_mix)
+        join()
+    return mhc.post(*case.post_args)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulate
+@every_mix
+def test_a_call_that_is_given_the_mixes_joins_for_itself(late, form):
+    case = make_case(3, 128)
+    expected = run_chain(case, form, 3, None, lambda: None)
+    late.stall()
+    assert_same_bits(run_chain(case, form, 3, late.stream, lambda: None), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulate
+@pytest.mark.parametrize("then", ["reads its mixes", "overwrites its residual", "forks again"])
+def test_what_a_fork_reads_is_held_until_a_later_call_joins_it(late, then):
+    case = make_case(3, 128)
+    new = case.post_pre("carried", side_stream=late.stream)
+    residual, mixes = weakref.ref(new.residual), (new.post_mix, new.comb_mix)
+    del new
+    case.post_pre()  # which has nothing to do with the fork
+    assert residual() is not None
+    late.join()
+    if then == "reads its mixes":
+        mhc.post(case.x, case.residual, *mixes)
+    elif then == "overwrites its residual":
+        mhc.post(*case.post_args, out=residual())
+    else:
+        case.post_pre(side_stream=late.stream)
+        late.join()
+    assert residual() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.emulate
+@pytest.mark.skipif(not emulator, reason="needs the emulator")
+def test_a_fork_is_joined_only_in_its_own_capture(late):
+    def fork_in(capture_id):
+        emulator.set_capture_id(capture_id)
+        new = make_case(3, 128).post_pre("carried", side_stream=late.stream)
+        late.join()
+        return weakref.ref(new.residual)
+
+    eager, first_graph, second_graph = map(fork_in, (0, 1, 2))
+    assert eager() is not None and first_graph() is None
+    fork_in(0)
+    assert eager() is None and second_graph() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "tokens"), [("carried", 128), ("own", 64)])
+@pytest.mark.parametrize("in_a_graph", [False, True])
+def test_memory_does_not_grow_with_the_boundaries(form, tokens, in_a_graph):
+    case, side = make_case(tokens, 5120), torch.cuda.Stream(priority=-1)  # never the capturing one
+    expected = run_chain(case, form, 122, None, lambda: None)
+
+    def chain():
+        torch.cuda._sleep(100_000_000)  # so that the host runs ahead
+        return run_chain(
+            case, form, 122, side, lambda: torch.cuda.current_stream().wait_stream(side)
+        )
+
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    if in_a_graph:
+        graph, got = capture(chain)
+        graph.replay()
+    else:
+        got = chain()
+    assert torch.cuda.memory_reserved() - before <= 50 * 2**20  # a residual is up to 5 MiB
     assert_same_bits(got, expected)
 
 
@@ -108,7 +192,7 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
     expected = run()
     late.stall()
     got = run(side_stream=late.stream)
-    assert _C.mhc_last_kernel() == "projection forked"
+    assert _C.mhc_last_kernel() == ("projection" if op == "three streams" else "finish") + " forked"
     spoilers = [torch.full_like(tensor, torch.nan) for tensor in (*vars(case).values(),) * 2]
     late.join()
     del spoilers
@@ -122,9 +206,7 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
         small("own", 1, "finish forked"),
         small("own", 64, "finish forked"),
         small("own", 65, "portable"),
-        small("carried", 1, "post forked"),
-        small("first", 32, "post forked"),
-        small("carried", 33, "projection forked"),
+        small("carried", 1, "projection forked"),
         small("first", 128, "projection forked"),
         small("carried", 129, "portable"),
     ],

@@ -26,6 +26,7 @@ def emulate(monkeypatch):
     for name in ("mhc_force", "mhc_last_kernel"):
         monkeypatch.setattr(_C, name, getattr(emulator, name))
     emulator.use(0, False)
+    emulator.set_capture_id(0)
     emulator.take_launches()
 
 

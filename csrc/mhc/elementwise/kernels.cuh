@@ -8,7 +8,7 @@
 namespace slotmap::mhc::elementwise {
 
 constexpr int kMaxThreads = 256;
-constexpr int kMaxParts = 8;     // the largest cluster that every GPU with clusters runs
+constexpr int kMaxParts = 8;     // the largest cluster that needs no opt-in
 constexpr int kMinLeafCtas = 4;  // an SM; without this, ptxas saves registers by staggering loads
 constexpr int kLoopColumns = 8;
 

@@ -77,10 +77,15 @@ Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_pa
 Plan choose_plan(const KernelParams& p, const StreamGuard& on) {
   const Gpu& gpu = on.gpu();
   const int pairs = count_slices(p.hidden) / 2;
-  const int most_parts = p.stages & kNorm && !can_launch_clusters(on) ? 1 : pairs;
+  const auto most_parts = [&](Kernel kernel, size_t held_bytes) {
+    if (!(p.stages & kNorm)) return pairs;
+    const LaunchShape largest{
+        .grid = kMaxParts, .block = kMaxThreads, .shared_bytes = held_bytes, .cluster = kMaxParts};
+    return std::min(pairs, max_cluster_size(reinterpret_cast<const void*>(kernel), largest, on));
+  };
   const auto& [leaf, loop] = kKernels[static_cast<int>(p.dtype)];
   if (p.num_streams != kTunedStreams || p.hidden % kLoopColumns != 0) {
-    return plan_loop(loop[kAnyCall], p, gpu, most_parts);
+    return plan_loop(loop[kAnyCall], p, gpu, most_parts(loop[kAnyCall], kMaxHeldBytes));
   }
   if (!(p.stages & kNorm)) return plan_free_leaves(leaf[p.stages], p, gpu);
 
@@ -91,10 +96,10 @@ Plan choose_plan(const KernelParams& p, const StreamGuard& on) {
   const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
   const bool is_small =
       p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinLeafCtas * kMaxThreads;
-  if (fits_leaves && is_small && most_parts == pairs) {
+  if (fits_leaves && is_small && most_parts(leaf[p.stages], 0) == pairs) {
     return {leaf[p.stages], pairs, part_columns, threads};
   }
-  return plan_loop(loop[p.stages], p, gpu, most_parts);
+  return plan_loop(loop[p.stages], p, gpu, most_parts(loop[p.stages], kMaxHeldBytes));
 }
 
 // A few tokens can arrive while the kernel ahead still runs, and a large batch gains 1 to 2%. One

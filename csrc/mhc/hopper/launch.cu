@@ -5,6 +5,7 @@
 // the CTAs trade partial sums through each other's shared memory. Grid: (slices, clusters).
 // Each of the warps' five roles has a file. docs/mhc-kernels.md explains the whole.
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 
 #include "mhc/hopper/fetch.cuh"
@@ -16,14 +17,17 @@
 #include "runtime/launch.h"
 #include "runtime/once_per_gpu.h"
 #include "runtime/streams.h"
+#include "runtime/text.h"
 
 namespace slotmap::mhc::hopper {
 namespace {
 
+constexpr int kLaunchRegisters = 65536 / kThreads;
+
 // Registers a thread, by role. The weights take 24 for each chunk.
 template <int kChunks>
 struct Registers {
-  static constexpr int kAtLaunch = 65536 / kThreads;
+  static constexpr int kAtLaunch = kLaunchRegisters;
   static constexpr int kProject = std::clamp(24 * kChunks + 40, kAtLaunch, 200);
   static constexpr int kOthers = kChunks == kMaxHeldChunks ? 48 : 64;
   static constexpr int kMix = 4 * kAtLaunch - 2 * kProject - kOthers;
@@ -97,18 +101,21 @@ BySlices configure(const StreamGuard& on) {
       check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
                                       cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                  "allowing clusters of 16");
-      slotmap::load(variant.kernel, variant.shared_bytes);
+      // setmaxnreg would wait for ever for registers that the CTA was never given.
+      const int registers = slotmap::load(variant.kernel, variant.shared_bytes).numRegs;
+      if (registers != kLaunchRegisters) {
+        throw std::runtime_error(concat("slotmap: the Hopper kernel needs ", kLaunchRegisters,
+                                        " registers a thread, and this build gave it ", registers,
+                                        ": rebuild with no CUDAFLAGS that limit them"));
+      }
     }
   }
   const Variant& any = kVariants[0][0];
   const void* const kernel = reinterpret_cast<const void*>(any.kernel);
+  const int largest = max_cluster_size(kernel, any.shape(kMaxSlices, 1), on);
   BySlices clusters{};
-  for (int slices = kMinSlices; slices <= kMaxSlices; slices *= 2) {
+  for (int slices = kMinSlices; slices <= largest; slices *= 2) {
     const LaunchConfig config(any.shape(slices, 1), on);
-    int largest;
-    check_cuda(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config),
-               "asking for the largest cluster");
-    if (largest < slices) break;
     check_cuda(cudaOccupancyMaxActiveClusters(&clusters[slices], kernel, &config),
                "counting clusters");
   }

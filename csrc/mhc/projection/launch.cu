@@ -98,7 +98,12 @@ void launch_spans(PassParams p, int most_sms, const StreamGuard& on) {
   // A span's shares load the same weights at once, which is faster on neighbouring SMs. So they go
   // in pairs, as clusters that exchange nothing. The last share may then have no tile.
   const bool fits_pairs = fewest > 1 && round_up(fewest, 2) * spans <= most_sms;
-  const int cluster = fits_pairs && can_launch_clusters(on) ? 2 : 1;
+  const LaunchShape largest{.grid = 2,
+                            .block = dim3((steps + kTileBlocks * kTunedStreams) * kWarpSize),
+                            .shared_bytes = variant.shared_bytes(variant.deepest_ring(gpu)),
+                            .cluster = 2};
+  const int cluster =
+      fits_pairs ? max_cluster_size(reinterpret_cast<const void*>(variant.kernel), largest, on) : 1;
   const int shares = round_up(fewest, cluster), rounds = ceil_div(tiles, shares);
   p.depth = rounds == 1 ? kShallowRing : variant.deepest_ring(gpu);
   slotmap::launch(variant.kernel,

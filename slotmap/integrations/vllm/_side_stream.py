@@ -4,8 +4,7 @@ The plugin forks only inside a decoder layer's `forward`, and has joined by the 
 no fork reaches a pipeline stage's end, a draft, or code that walks the layers for itself. Within a
 layer, whatever reads the mixes calls `join` first.
 
-Until that join the stream holds what it uses, in a list that csrc/mhc/forward.cpp fills. With
-`record_stream` in its place, a graph would need fresh memory for each boundary's residual.
+Nothing forks while Dynamo traces a layer: a compiled call runs on one stream in any case.
 """
 
 import threading
@@ -15,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 MOST_TOKENS, MOST_TOKENS_OF_OWN_MIX = 128, 64  # csrc/mhc/select.cpp forks no larger batch
-_HELD = "_slotmap_held"
 
 
 def is_faster(tokens: int, own_mix: bool = False) -> bool:
@@ -50,6 +49,7 @@ class _Layer(threading.local):
 
     may_fork = False
     unjoined: torch.cuda.Stream | None = None
+    held: tuple[Tensor, ...] = ()  # for that stream
 
 
 _layer = _Layer()
@@ -70,34 +70,40 @@ def choose(
     A stream that vLLM has `offered` is one that vLLM will join.
     """
     join()
-    if not is_faster(len(residual), own_mix):
+    if is_compiling() or not is_faster(len(residual), own_mix):
         if offered is not None:
             offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
         return None
     if not _layer.may_fork:
         return offered
     _layer.unjoined = _own_stream(torch.cuda.current_stream()) if offered is None else offered
-    vars(_layer.unjoined)[_HELD] = []
     return _layer.unjoined
 
 
 def keep(tensor: Tensor, stream: torch.cuda.Stream) -> None:
-    """Keeps the tensor's memory from the allocator while a stream from `choose` may use it."""
+    """Keeps the tensor's memory from the allocator while a stream from `choose` may use it.
+
+    With `record_stream` alone, a graph would need fresh memory for each boundary's residual.
+    """
     if stream is _layer.unjoined:
-        vars(stream)[_HELD].append(tensor)
+        _layer.held += (tensor,)
     else:
         tensor.record_stream(stream)
 
 
 def join() -> None:
+    if is_compiling():
+        return
     stream, _layer.unjoined = _layer.unjoined, None
     if stream is not None:
         torch.cuda.current_stream().wait_stream(stream)
-        del vars(stream)[_HELD]
+        _layer.held = ()
 
 
 def fork_within(forward: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a decoder layer."""
+    if is_compiling():
+        return forward(self, *args, **kwargs)
     _layer.may_fork = _is_safe()
     try:
         return forward(self, *args, **kwargs)

@@ -165,6 +165,14 @@ def test_the_plugins_stream_is_never_the_current_one():
         assert _side_stream._own_stream(current) != current
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_glms_layers_compile_whole():
+    torch.compiler.reset()
+    stack, x = glm_stack("cpu"), activations("cpu", TOKENS)
+    compiled = torch.compile(layers.run_glm, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(stack, x), layers.run_glm(stack, x))
+
+
 def test_code_that_walks_the_layers_for_itself_gets_no_fork(graphs, device):
     """GLM's specialized decode does, and hands the mixes to its fused all-reduce."""
     [layer, _], x = glm_stack(device), activations(device, TOKENS, 4)
