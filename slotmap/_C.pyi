@@ -41,6 +41,7 @@ class MhcOp:
         saves_stats: bool,
         /,
     ) -> tuple[Any, ...] | None: ...
+    def check(self, arguments: tuple[Any, ...], config: bytes, /) -> None: ...
     def backward(
         self,
         arguments: tuple[Any, ...],

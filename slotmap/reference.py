@@ -2,12 +2,16 @@
 
 Each function has the arguments and results of its namesake there, less `out` and `side_stream`. The
 arithmetic is fp64 if the residual is, else fp32; activations are rounded to the residual's dtype.
+A row of zeros is normalized to zeros, even with an epsilon of 0.
 """
+
+import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from slotmap.mhc._config import DEFAULT_CONFIG, Config
+from slotmap.mhc._config import DEFAULT_CONFIG, Config, softmax_eps
 from slotmap.mhc._results import Coefficients, PostCollapse, PostPre, Pre
 
 __all__ = ["coefficients", "collapse", "head", "post", "post_collapse", "post_pre", "pre"]
@@ -17,29 +21,48 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _inverse_rms(values: Tensor, eps: float) -> Tensor:
-    return torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+
+
+def _rms(values: Tensor, eps: float, is_outside: bool = False) -> Tensor:
+    """What a norm divides by. Infinity stands for 0, so that results and gradients are zeros."""
+    if is_outside:
+        rms = torch.linalg.vector_norm(values, dim=-1, keepdim=True) / values.shape[-1] ** 0.5 + eps
+        return rms.masked_fill(rms < torch.finfo(rms.dtype).tiny, math.inf)
+    mean = values.square().mean(-1, keepdim=True) + eps
+    return mean.masked_fill(mean == 0, math.inf).sqrt()
 
 
 def _project(flat: Tensor, fn: Tensor, config: Config) -> Tensor:
     flat = _widen(flat)
-    if config.rms_eps_outside:
-        rms = torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5
-        inverse = 1 / (rms + config.rms_eps)
-    else:
-        inverse = _inverse_rms(flat, config.rms_eps)
-    with torch.autocast(flat.device.type, enabled=False):
-        return flat @ fn.to(flat.dtype).T * inverse
+    with _without_autocast(flat):
+        return flat @ fn.to(flat.dtype).T / _rms(flat, config.rms_eps, config.rms_eps_outside)
 
 
 def _sinkhorn(logits: Tensor, config: Config) -> Tensor:
-    eps = config.sinkhorn_eps
-    comb = logits.softmax(-1) + eps
-    comb = comb / (comb.sum(-2, keepdim=True) + eps)
-    for _ in range(config.sinkhorn_iters - 1):
-        comb = comb / (comb.sum(-1, keepdim=True) + eps)
-        comb = comb / (comb.sum(-2, keepdim=True) + eps)
+    if config.comb_min is not None or config.comb_max is not None:
+        logits = logits.clamp(config.comb_min, config.comb_max)
+    lines = [-2, *[-1, -2] * (config.sinkhorn_iters - 1)]  # columns, then rows and columns in turn
+    if softmax_eps(config) >= 2**-32:
+        comb = logits.softmax(-1) + softmax_eps(config)
+        for dim in lines:
+            comb = comb / (comb.sum(dim, keepdim=True) + config.sinkhorn_eps)
+    else:  # the same in logarithms, since a whole column of the softmax may underflow
+        logs = logits.log_softmax(-1)
+        if softmax_eps(config):
+            logs = logs.logaddexp(logs.new_full((), math.log(softmax_eps(config))))
+        for dim in lines:
+            logs = _normalize_logs(logs, dim, config.sinkhorn_eps)
+        comb = logs.exp()
     return comb.mT.contiguous() if config.transpose_comb else comb
+
+
+def _normalize_logs(logs: Tensor, dim: int, eps: float) -> Tensor:
+    """x / (sum + eps) is x / sum, times the sigmoid of log(sum / eps)."""
+    if not eps:
+        return logs.log_softmax(dim)
+    return logs.log_softmax(dim) + logsigmoid(logs.logsumexp(dim, keepdim=True) - math.log(eps))
 
 
 def _stream_mean(residual: Tensor) -> Tensor:
@@ -83,7 +106,7 @@ def collapse(
     if norm_weight is None:
         return collapsed
     wide = _widen(collapsed)
-    return (wide * _inverse_rms(wide, config.norm_eps) * norm_weight).to(residual.dtype)
+    return (wide / _rms(wide, config.norm_eps) * norm_weight).to(residual.dtype)
 
 
 def post(x: Tensor, residual: Tensor, post_mix: Tensor, comb_mix: Tensor | None) -> Tensor:

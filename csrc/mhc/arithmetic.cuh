@@ -100,9 +100,10 @@ SLOTMAP_DEVICE std::array<Packed<T, kSize>, kStreams> posted(
   return streams;
 }
 
-// rsqrt(mean(values²) + eps)
+// rsqrt(mean(values²) + eps), or 0 where that would be infinite: a row of zeros stays zeros.
 SLOTMAP_DEVICE float inverse_rms(float squares, int count, float eps) {
-  return ptx::reciprocal_sqrt(fmaf(squares, ptx::reciprocal(count), eps));
+  const float mean = fmaf(squares, ptx::reciprocal(count), eps);
+  return mean == 0.f ? 0.f : ptx::reciprocal_sqrt(mean);
 }
 
 template <class T, int kSize, class Gain>

@@ -12,6 +12,7 @@ namespace slotmap::mhc {
 inline void define_names(py::module_& module) {
   py::class_<Op> op(module, "MhcOp", py::module_local());
   op.def(py::init<std::string, std::vector<std::string>, std::vector<std::string>>())
+      .def("check", &Op::check)
       .def("backward", &Op::backward);
   FastMethod<&Op::forward>::define(op, "forward");
   module.def("mhc_load_kernels", &load_kernels);

@@ -1,35 +1,58 @@
 // From a token's statistics to its mixes: two sigmoids, a softmax and Sinkhorn's iteration.
 #pragma once
 
+#include <cfloat>
+
 #include "mhc/arithmetic.cuh"
 
 namespace slotmap::mhc {
 
 constexpr float kLog2E = 1.44269504f;
 
-SLOTMAP_DEVICE float sigmoid(float value) {
-  return ptx::reciprocal(1.f + ptx::exp2(-value * kLog2E));
-}
+SLOTMAP_DEVICE float exponential(float value) { return ptx::exp2(value * kLog2E); }
+
+SLOTMAP_DEVICE float sigmoid(float value) { return ptx::reciprocal(1.f + exponential(-value)); }
 
 // What a token's products with `fn` are multiplied by.
 SLOTMAP_DEVICE float projection_factor(const Params& params, float squares) {
   const Config& config = params.config;
   if (!config.rms_eps_outside) return inverse_rms(squares, params.projection_size, config.rms_eps);
-  return ptx::reciprocal(ptx::sqrt(squares * ptx::reciprocal(params.projection_size)) +
-                         config.rms_eps);
+  const float rms = ptx::sqrt(squares * ptx::reciprocal(params.projection_size)) + config.rms_eps;
+  return rms < FLT_MIN ? 0.f : ptx::reciprocal(rms);
 }
 
-// With no epsilon to speak of, a whole column of the softmax may be subnormal, which the fast
-// instructions take for zero. So until the columns are first normalized, it is held times a lift.
-struct Lift {
-  float exponent, factor;
+// As torch.clamp, it lets NaN through. Written so that it compiles to selects, and not to branches.
+SLOTMAP_DEVICE float clamp_comb(const Config& config, float logit) {
+  const float low = config.comb_min, high = config.comb_max;
+  logit = logit < low ? low : logit;
+  return logit > high ? high : logit;
+}
 
-  SLOTMAP_DEVICE explicit Lift(const Config& config)
-      : exponent(config.sinkhorn_eps < 0x1p-64f ? 32.f : 0.f), factor(exponent ? 0x1p32f : 1.f) {}
-
-  SLOTMAP_DEVICE float exponential(float value) const {
-    return ptx::exp2(fmaf(value, kLog2E, exponent));
+// With no softmax_eps to speak of, a whole column of the softmax may underflow, although Sinkhorn
+// would scale it back up. So until the columns are first normalized, each is held times a lift of
+// its own, as are the epsilons that are added to it. The default lifts nothing.
+class Lift {
+ public:
+  static SLOTMAP_DEVICE bool is_needed(const Config& config) {
+    return config.softmax_eps < 0x1p-32f;
   }
+
+  Lift() = default;
+  // `peak` is the column's largest logit, after each row's largest was taken from that row.
+  SLOTMAP_DEVICE Lift(const Config& config, float peak) : depth_(peak) {
+    if (config.softmax_eps == 0.f) return;
+    depth_ = fmaxf(peak, fmaxf(ptx::log2(config.softmax_eps) * (1 / kLog2E), kDeepest));
+  }
+
+  // A lifted entry is exponential(logit - depth()).
+  SLOTMAP_DEVICE float depth() const { return depth_; }
+  // For the epsilons. Beside sinkhorn_eps, a column deeper than kDeepest counts as that deep.
+  SLOTMAP_DEVICE float factor() const { return exponential(-fmaxf(depth_, kDeepest)); }
+
+ private:
+  static constexpr float kDeepest = -83.f;  // so that a factor is under 2^120
+
+  float depth_ = 0.f;
 };
 
 // Hands what the warp's first kCount lanes have to all of them.
@@ -96,14 +119,14 @@ class Coefficients {
     const float post = fmaf(sigmoid(logits[kPost]), config.post_multiplier, config.post_eps);
     Floats<kLanes> comb;
 #pragma unroll
-    for (int x = 0; x < kLanes; ++x) comb[x] = logits[kComb + x];
-    softmax(comb);
+    for (int x = 0; x < kLanes; ++x) comb[x] = clamp_comb(config, logits[kComb + x]);
+    const float lift = softmax(comb);
 
     is_live &= i_ < n_;
     if (is_live) params_.new_pre_mix[token * n_ + i_] = pre;
     if (is_live && params_.makes_post()) params_.new_post_mix[token * n_ + i_] = post;
     if (!params_.makes_comb()) return;
-    sinkhorn(comb);
+    sinkhorn(comb, lift);
 #pragma unroll
     for (int x = 0; x < kLanes; ++x) {
       const int at = config.transpose_comb ? (i_ ^ x) * n_ + i_ : i_ * n_ + (i_ ^ x);
@@ -124,20 +147,38 @@ class Coefficients {
     return fmaf(stat(kFirstMixStat + mix(k)) * factor, scale_[min(k, kComb)], base_[k]);
   }
 
-  // comb.softmax(-1) + eps, lifted. An identity block pads it to kLanes, and stays apart in
-  // sinkhorn().
-  SLOTMAP_DEVICE void softmax(Floats<kLanes>& row) const {
-    const Lift lift(params_.config);
+  // comb.softmax(-1) + softmax_eps, lifted. Returns the factor on this lane's column. An identity
+  // block pads the matrix to kLanes, and stays apart in sinkhorn().
+  SLOTMAP_DEVICE float softmax(Floats<kLanes>& row) const {
+    const Config& config = params_.config;
     float top = row[0];
 #pragma unroll
     for (int x = 1; x < kLanes; ++x) top = has_comb(x) ? fmaxf(top, row[x]) : top;
 #pragma unroll
-    for (int x = 0; x < kLanes; ++x) row[x] = has_comb(x) ? lift.exponential(row[x] - top) : 0.f;
-    const float sum = pairwise_sum<kLanes>([&](int x) { return row[x]; });
-    const float inverse = lift.factor * ptx::reciprocal(sum);
-    const float eps = lift.factor * params_.config.sinkhorn_eps;
+    for (int x = 0; x < kLanes; ++x) row[x] = has_comb(x) ? row[x] - top : x == 0 ? 0.f : -INFINITY;
+    const float inverse =
+        ptx::reciprocal(pairwise_sum<kLanes>([&](int x) { return exponential(row[x]); }));
+    const auto finish_entry = [&](int x, float depth, float factor) {
+      row[x] = fmaf(exponential(row[x] - depth), inverse,
+                    has_comb(x) ? config.softmax_eps * factor : 0.f);
+    };
+    if (!Lift::is_needed(config)) {
 #pragma unroll
-    for (int x = 0; x < kLanes; ++x) row[x] = has_comb(x) ? fmaf(row[x], inverse, eps) : x == 0;
+      for (int x = 0; x < kLanes; ++x) finish_entry(x, 0.f, 1.f);
+      return 1.f;
+    }
+
+    float peak = row[0];
+#pragma unroll
+    for (int x = 1; x < kLanes; ++x) peak = fmaxf(peak, __shfl_xor_sync(kFullMask, row[x], x));
+    const Lift lift(config, peak);
+    const float factor = lift.factor();
+#pragma unroll
+    for (int x = 0; x < kLanes; ++x) {
+      finish_entry(x, __shfl_xor_sync(kFullMask, lift.depth(), x),
+                   __shfl_xor_sync(kFullMask, factor, x));
+    }
+    return factor;
   }
 
   // A lane's factor on its row or its column.
@@ -159,7 +200,7 @@ class Coefficients {
 
   // Columns, then rows and columns in turn. These 39 dependent steps are the longest stretch of a
   // small batch, so the matrix is held as diag(u) @ comb @ diag(v), and a step changes u or v.
-  SLOTMAP_DEVICE void sinkhorn(Floats<kLanes>& row) const {
+  SLOTMAP_DEVICE void sinkhorn(Floats<kLanes>& row, float lift) const {
     constexpr int kRoundsPerFold = 32;  // a factor can grow n-fold a round, and must not overflow
     const int rounds = params_.config.sinkhorn_iters;
     for (int round = 0; round < rounds;) {
@@ -167,12 +208,10 @@ class Coefficients {
 #pragma unroll
       for (int x = 1; x < kLanes; ++x) column[x] = __shfl_xor_sync(kFullMask, row[x], x);
       Scale u, v;
-      int fold_at = min(round + kRoundsPerFold, rounds);
+      const int fold_at = min(round + kRoundsPerFold, rounds);
       if (round == 0) {
-        const Lift lift(params_.config);
-        v.inverse = lift.factor;
+        v.inverse = lift;
         rescale(v, column, u), ++round;
-        if (lift.exponent) fold_at = 1;  // v may be close to overflow already
       }
 #pragma unroll 1
       for (; round < fold_at; ++round) rescale(u, row, v), rescale(v, column, u);

@@ -19,6 +19,10 @@ Op::Op(const std::string& name, const std::vector<std::string>& arguments,
   for (const Id id : results_) makes_[id] = true;
 }
 
+void Op::check(py::handle arguments, py::handle config) const {
+  const Call checked(*this, arguments, config);
+}
+
 Call::Call(const Op& op, py::handle arguments, py::handle config)
     : makes(op.makes_), op_(op.name_.c_str()) {
   if (!PyTuple_Check(arguments.ptr()) || py::len(arguments) != op.arguments_.size() ||

@@ -16,6 +16,9 @@ class Op {
   py::object forward(py::handle arguments, py::handle config, py::handle out,
                      py::handle side_stream, py::handle saves_stats);
 
+  // Refuses what forward() would refuse of these arguments, and runs nothing.
+  void check(py::handle arguments, py::handle config) const;
+
   // backward.cpp. Takes a gradient or None for each result, and a flag for each argument that
   // wants one, on which a result with a gradient must depend. Returns those gradients.
   py::list backward(py::handle arguments, py::handle config, py::handle stats,

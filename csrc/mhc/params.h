@@ -30,7 +30,7 @@ struct Weights {
   }
 };
 
-// slotmap.mhc.Config, field for field: Python packs it.
+// slotmap.mhc.Config, field for field: Python packs it, and resolves each None.
 struct Config {
   float rms_eps, pre_eps, sinkhorn_eps, post_multiplier;
   int sinkhorn_iters;
@@ -38,6 +38,7 @@ struct Config {
   bool static_weights, shares_gpu, rms_eps_outside;
   float post_eps;
   bool transpose_comb;
+  float softmax_eps, comb_min, comb_max;
 };
 
 // A call's tensors, or their gradients. A stage runs if its pointers are set. The void pointers

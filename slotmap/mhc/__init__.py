@@ -5,6 +5,9 @@
 `slotmap.reference` gives the maths of each function.
 """
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
+from slotmap.mhc import _flops  # noqa: F401 (it registers formulas)
 from slotmap.mhc._config import DEFAULT_CONFIG as DEFAULT_CONFIG
 from slotmap.mhc._config import Config
 from slotmap.mhc._functions import coefficients, collapse, head, post, post_collapse, post_pre, pre
@@ -27,6 +30,8 @@ __all__ = [
     "pre",
 ]
 
-# Pickles name a class by its module, and this name stays when files move.
+# Pickles name a class by its module, and this name stays when files move. `torch.load` takes only
+# the classes that it was told of, under each name that a release gave them.
 for _stored in (Config, Coefficients, HyperConnection, HyperHead, PostCollapse, PostPre, Pre):
     _stored.__module__ = __name__
+    _add_safe_globals([_stored, (_stored, f"slotmap._config.{_stored.__name__}")])

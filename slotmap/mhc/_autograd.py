@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slotmap import reference
 from slotmap._C import are_plain
 from slotmap._library import define_op
 from slotmap._torch import is_watching
 from slotmap.mhc import _eager
-from slotmap.mhc._config import Config
+from slotmap.mhc._config import Config, pack
 from slotmap.mhc._ops import OPS, Call, made_results, sources
 from slotmap.mhc._schema import PARAMETERS, parse, spell
 
-Tensors = dict[str, Tensor]
+Grads = list[Tensor | None]  # one for each of an op's results
 
 
 class EagerCall(torch.autograd.Function):
@@ -76,42 +77,61 @@ def _gradients(
 
     if not wanted:
         found = []
-    elif torch.is_grad_enabled() or not _eager.runs_kernels(call["residual"]):
-        found = _differentiate_reference(op, call, given, wanted)
-    elif is_watching() or not are_plain((*grads, *tensors)):
-        found = _BACKWARD_OPS[op](in_order, flags, stats, *spell(op, call))
+    elif torch.is_grad_enabled():
+        found = _differentiate_reference(op, call, in_order, flags, create_graph=True)
+    elif is_watching() or not are_plain((*grads, *tensors)) or call["residual"].is_meta:
+        found = BACKWARD_OPS[op](in_order, flags, stats, *spell(op, call))
     else:
-        found = _run_kernels(op, call, stats, in_order, flags)
+        found = _run_eager(op, call, stats, in_order, flags)
     return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
 
 
-def _differentiate_reference(op: str, call: Call, given: Tensors, wanted: list[str]) -> Any:
+def _differentiate_reference(
+    op: str, call: Call, grads: Grads, flags: list[bool], create_graph: bool = False
+) -> list[Tensor]:
     """Right to any order, on any device."""
-    create_graph, device = torch.is_grad_enabled(), call["residual"].device.type
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False):
+    _eager.check(op, call)  # a saved tensor's storage may be gone, which torch would not notice
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        reference._without_autocast(call["residual"]),
+    ):
         # A fresh view of each, or an input that derives from another would count twice.
-        inputs = {name: call[name].view_as(call[name]) for name in wanted}
-        results = _eager.run_reference(op, call | inputs)
-        live = [name for name in given if results[name].requires_grad]
-        return torch.autograd.grad(
-            [results[name] for name in live],
-            list(inputs.values()),
-            [given[name] for name in live],
-            create_graph=create_graph,
+        inputs = {
+            name: call[name].view_as(call[name]) if create_graph else _leaf(call[name])
+            for name in compress(OPS[op].arguments, flags)
+        }
+        results = _eager.run_reference(op, call | inputs).values()
+        live = [
+            (result, grad)
+            for result, grad in zip(results, grads, strict=True)
+            if grad is not None and result.requires_grad
+        ]
+        outputs, given = zip(*live, strict=True)
+        return list(
+            torch.autograd.grad(outputs, [*inputs.values()], given, create_graph=create_graph)
         )
 
 
-def _run_kernels(
-    op: str, call: Call, stats: Tensor | None, grads: list[Tensor | None], flags: list[bool]
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_()
+
+
+def _run_eager(
+    op: str, call: Call, stats: Tensor | None, grads: Grads, flags: list[bool]
 ) -> list[Tensor]:
+    if not _eager.runs_kernels(call["residual"]):
+        # Copies, as a kernel makes: autograd may return a view of a given gradient.
+        found = _differentiate_reference(op, call, grads, flags)
+        return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
     arguments, config = tuple(call[name] for name in OPS[op].arguments), call["config"]
     if stats is None and "fn" in call:  # the caller used the op itself, as exported programs do
         stats = _eager.run_eager(op, arguments, config, saves_stats=True)[-1]
-    return _eager.NATIVE[op].backward(arguments, config._packed, stats, grads, flags)
+    return _eager.NATIVE[op].backward(arguments, pack(config), stats, grads, flags)
 
 
-def _run(op: str, grads: Any, flags: list[bool], stats: Any, *values: Any) -> list[Tensor]:
-    return _run_kernels(op, parse(op, values), stats, grads, flags)
+def _run(op: str, grads: Grads, flags: list[bool], stats: Any, *values: Any) -> list[Tensor]:
+    return _run_eager(op, parse(op, values), stats, grads, flags)
 
 
 def _fake(op: str, grads: Any, flags: list[bool], stats: Any, *values: Any) -> list[Tensor]:
@@ -127,4 +147,4 @@ def _define(op: str) -> Any:
     return define_op(f"_mhc_{op}_backward", schema, partial(_run, op), partial(_fake, op))
 
 
-_BACKWARD_OPS = {op: _define(op) for op in OPS}
+BACKWARD_OPS = {op: _define(op) for op in OPS}

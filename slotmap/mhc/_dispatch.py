@@ -43,6 +43,7 @@ def dispatch(
         or not are_plain(arguments)
         or (out is not None and not _is_plain_output(out))
         or is_in_forward_mode()
+        or getattr(arguments[0], "is_meta", False)
     ):
         if not (is_grad_enabled() and any_requires_grad(arguments)):
             return run_eager(op, arguments, config, out, side_stream)
@@ -107,17 +108,17 @@ def _run_op(
 
 
 def _check_types(op: str, call: Call, out: Tensor | None) -> None:
-    for name, value in call.items():
+    is_meta = getattr(call["residual"], "is_meta", False)  # then the op makes only shapes
+    for name, value in (call if out is None else call | {"out": out}).items():
         if name in RESULTS:
             if not isinstance(value, bool):
                 raise TypeError(f"mhc.{op}: {name} must be a bool, got {type(value).__name__}")
         elif not (
             (value is None and name in OPTIONAL_TENSORS)
             or (isinstance(value, str) and name == "pre_mix")
+            or (is_meta and isinstance(value, Tensor) and value.is_meta)
         ):
             require_dense(f"mhc.{op}", name, value)
-    if out is not None:
-        require_dense(f"mhc.{op}", "out", out)
 
 
 def _check_out(op: str, out: Tensor, residual: Tensor, needs_gradient: bool) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from slotmap import _C, reference
-from slotmap.mhc._config import Config
+from slotmap.mhc._config import Config, pack
 from slotmap.mhc._ops import OPS, Call
 
 NATIVE = {name: _C.MhcOp(name, op.arguments, op.results) for name, op in OPS.items()}
@@ -28,8 +28,22 @@ def run_eager(
 
     Takes the op's arguments and returns its results, in the table's order; then any statistics.
     """
-    results = NATIVE[op].forward(arguments, config._packed, out, side_stream, saves_stats)
+    results = NATIVE[op].forward(arguments, pack(config), out, side_stream, saves_stats)
     return results or _run_on_cpu(op, arguments, config, out, saves_stats)
+
+
+def check(op: str, call: Call) -> None:
+    """Refuses what a call would, and runs nothing. Subclasses, fake ones too, are left alone."""
+    arguments = tuple(call[name] for name in OPS[op].arguments)
+    if _C.are_plain(arguments):
+        NATIVE[op].check(tuple(map(_with_memory, arguments)), pack(call["config"]))
+
+
+def _with_memory(value: Any) -> Any:
+    """One element on the CPU stands in for a meta tensor."""
+    if isinstance(value, Tensor) and value.is_meta:
+        return torch.empty((), dtype=value.dtype, device="cpu").expand(value.shape)
+    return value
 
 
 def run_reference(op: str, call: Call) -> dict[str, Any]:

@@ -75,16 +75,23 @@ def made_results(op: str, call: Call) -> list[str]:
 
 def sources(call: Call, results: Collection[str]) -> set[str]:
     """The arguments on which these results depend."""
-    streams = POST if "x" in call else ("residual",)
-    projected = streams if call.get("projection_input") is None else ("projection_input",)
     pre_mix = call.get("pre_mix", "own")
     found: set[str] = set()
     for name in results:
         if name in _NEW_MIXES or (name == "layer_input" and _is_own(pre_mix)):
-            found.update(projected, PROJECTION_WEIGHTS)
+            found.update(projected(call), PROJECTION_WEIGHTS)
         if name not in _NEW_MIXES:
-            found.update(streams, _COLLAPSE if name == "layer_input" else ())
+            found.update(_streams(call), _COLLAPSE if name == "layer_input" else ())
     return found
+
+
+def projected(call: Call) -> tuple[str, ...]:
+    """The arguments of which the projection's input is made."""
+    return _streams(call) if call.get("projection_input") is None else ("projection_input",)
+
+
+def _streams(call: Call) -> tuple[str, ...]:
+    return POST if "x" in call else ("residual",)
 
 
 def _is_own(pre_mix: Any) -> bool:

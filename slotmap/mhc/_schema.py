@@ -7,10 +7,12 @@ types that a schema has: `pre_mix` as a tensor or a word, and `config` as its fi
 from collections.abc import Sequence
 from typing import Any
 
-from slotmap.mhc._config import DEFAULT_CONFIG, FIELD_TYPES, Config
+from slotmap.mhc._config import DEFAULT_CONFIG, FIELD_TYPES, OPTIONAL_FIELDS, Config
 from slotmap.mhc._ops import OPS, OPTIONAL_TENSORS, RESULTS, Call
 
 _FIELDS_OF_VERSION_1 = 7  # these have no default, and all that came later trails them
+# An exported program leaves out what equalled a default when it was saved, so these never change.
+_DEFAULTS = vars(DEFAULT_CONFIG) | {"shares_gpu": False}
 
 
 def _declare(op: str) -> dict[str, str]:
@@ -24,8 +26,8 @@ def _declare(op: str) -> dict[str, str]:
     for index, (name, kind) in enumerate(FIELD_TYPES.items() if OPS[op].takes_config else ()):
         if index == _FIELDS_OF_VERSION_1 and "fn" in declared:
             declared["saves_stats"] = "bool saves_stats=False"
-        default = f"={getattr(DEFAULT_CONFIG, name)}" * (index >= _FIELDS_OF_VERSION_1)
-        declared[name] = f"{kind.__name__} {name}{default}"
+        default = f"={_DEFAULTS[name]}" * (index >= _FIELDS_OF_VERSION_1)
+        declared[name] = f"{kind.__name__}{'?' * (name in OPTIONAL_FIELDS)} {name}{default}"
     return declared
 
 
@@ -46,5 +48,5 @@ def parse(op: str, values: Sequence[Any]) -> Call:
     word = call.pop("pre_mix_word", None)
     if word is not None and call["pre_mix"] is None:
         call["pre_mix"] = word
-    call["config"] = Config(**{name: call.pop(name) for name in FIELD_TYPES if name in call})
+    call["config"] = Config(**{name: call.pop(name, value) for name, value in _DEFAULTS.items()})
     return call

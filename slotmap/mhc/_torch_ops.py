@@ -12,7 +12,7 @@ from torch import Tensor
 from slotmap import _torch
 from slotmap._library import LIBRARY, define_op
 from slotmap.mhc import _autograd
-from slotmap.mhc._eager import run_eager
+from slotmap.mhc._eager import check, run_eager
 from slotmap.mhc._ops import OPS, RESULTS, made_results
 from slotmap.mhc._schema import PARAMETERS, parse
 
@@ -34,7 +34,7 @@ def _run(op: str, *values: Any) -> list[Tensor]:
 
 
 def _fake(op: str, *values: Any) -> list[Tensor]:
-    """Checks only what the results' shapes and device rest on: `_run` checks the rest."""
+    """Of a trace, checks only what the results' shapes and device rest on: `_run` does the rest."""
     _refuse_forward_mode(op)
     call = parse(op, values)
     residual = call["residual"]
@@ -45,6 +45,7 @@ def _fake(op: str, *values: Any) -> list[Tensor]:
         # One meta argument sends a real call here, which would return uninitialized memory.
         if isinstance(value, Tensor) and value.device != residual.device:
             raise ValueError(f"mhc.{op}: {name} must be on {residual.device}, got {value.device}")
+    check(op, call)  # a call on the meta device, which never reaches `_run`
 
     *tokens, n, hidden = residual.shape
     sizes = {"n": n, "H": hidden, "S": 1 + call["base"].numel() if "base" in call else 0}

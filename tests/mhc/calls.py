@@ -23,7 +23,9 @@ FORMS = {
 }
 
 # No two alike and none the default, so that a field passed in the wrong place shows.
-CONFIG = mhc.Config(0.1, 0.02, 0.003, 1.5, 2, 0.4, post_eps=0.05)
+CONFIG = mhc.Config(
+    0.1, 0.02, 0.003, 1.5, 2, 0.4, post_eps=0.05, softmax_eps=0.007, comb_min=-1.75, comb_max=2.5
+)
 
 
 def make_call(form, device, tokens=(5,), n=4, hidden=32, dtype=torch.float32):

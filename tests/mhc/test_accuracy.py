@@ -1,6 +1,7 @@
 """Every op against fp64, and small examples whose results are known."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -127,6 +128,8 @@ def test_post_and_collapse_in_every_dtype(poisoned_outputs, tokens, hidden, dtyp
         mhc.Config(rms_eps=0.5, norm_eps=3.0, post_multiplier=-1.0, static_weights=True),
         mhc.Config(rms_eps=0.5, rms_eps_outside=True),
         mhc.Config(post_eps=0.25, transpose_comb=True, sinkhorn_iters=1),
+        mhc.Config(softmax_eps=0.1, comb_min=-0.5, sinkhorn_iters=2),
+        mhc.Config(softmax_eps=0.0, sinkhorn_eps=0.1, comb_max=0.25, sinkhorn_iters=2),
     ],
 )
 @pytest.mark.parametrize("n", [3, 4, 5])
@@ -143,20 +146,60 @@ def test_sinkhorn_without_a_fixed_point_stays_finite(mhc_device):
     """Three rows share one column, so the row and column factors grow without end."""
     case = make_case(2, 1024, device=mhc_device)
     case.fn.zero_()
-    case.base[8:] = torch.tensor([0.0, -200, -200, -200] * 3 + [0.0] * 4)
+    case.base[8:] = torch.tensor([0.0, -1000, -1000, -1000] * 3 + [0.0] * 4)
     config = mhc.Config(sinkhorn_iters=100, sinkhorn_eps=0.0)
     expected = torch.tensor([[1 / 3, 0, 0, 0]] * 3 + [[0, 1.0, 1, 1]], device=mhc_device)
     torch.testing.assert_close(case.pre(config=config).comb_mix[0], expected)
 
 
 @emulate
-@pytest.mark.parametrize("n", [4, 5])
-def test_a_column_of_subnormal_numbers_is_not_taken_for_zero(mhc_device, n):
+@pytest.mark.parametrize("n", [3, 4, 5])
+@pytest.mark.parametrize(
+    ("depth", "config"),
+    [
+        (90, mhc.Config(sinkhorn_eps=0.0)),
+        (120, mhc.Config(sinkhorn_eps=0.0)),
+        (1e4, mhc.Config(sinkhorn_eps=0.0, sinkhorn_iters=1)),
+        (120, mhc.Config(sinkhorn_eps=1e-44)),
+        (120, mhc.Config(sinkhorn_eps=1e-15)),
+        (120, mhc.Config(softmax_eps=0.0)),
+    ],
+)
+def test_a_column_that_underflows_is_not_taken_for_zero(mhc_device, n, depth, config):
     case = make_case(2, 128, n, device=mhc_device)
     case.fn.zero_()
-    case.base[2 * n :] = torch.tensor([60.0, -30, 0, 0, 0][:n] * n)
-    comb = case.pre(config=mhc.Config(sinkhorn_eps=0.0)).comb_mix
-    torch.testing.assert_close(comb, torch.full_like(comb, 1 / n))
+    case.base[2 * n :] = torch.tensor([0.0, -depth, -60, 0, 0][:n] * n)
+    comb = case.pre(config=config).comb_mix
+    torch.testing.assert_close(comb, torch.full_like(comb, 1 / n), rtol=0, atol=1e-5)
+
+
+def comb_by_hand(logits, config):
+    """In Python's own floats, for one token."""
+    rows = [[math.exp(min(max(v, config.comb_min), config.comb_max)) for v in r] for r in logits]
+    lines = [[v / sum(row) + config.softmax_eps for v in row] for row in rows]
+    for _ in range(2 * config.sinkhorn_iters - 1):
+        lines = [[v / (sum(c) + config.sinkhorn_eps) for v in c] for c in zip(*lines, strict=True)]
+    return lines if config.transpose_comb else list(zip(*lines, strict=True))
+
+
+@emulate
+@pytest.mark.parametrize(
+    "config",
+    [
+        mhc.Config(transpose_comb=True, softmax_eps=0.0, comb_min=-30.0, comb_max=30.0),
+        mhc.Config(sinkhorn_eps=0.01, softmax_eps=0.2, comb_min=-1.0, comb_max=3.0),
+        mhc.Config(sinkhorn_eps=0.0, softmax_eps=1e-12, comb_min=-80.0, comb_max=80.0),
+    ],
+    ids=["Xing", "narrow", "wide"],
+)
+def test_the_clamp_and_the_softmaxs_epsilon_are_those_worked_by_hand(mhc_device, config):
+    case = make_case(1, 128, device=mhc_device)
+    case.fn.zero_()
+    for spread in (5, 5, 20, 20):
+        logits = case.base[8:].normal_(std=spread).view(4, 4).tolist()
+        expected = torch.tensor(comb_by_hand(logits, config))
+        got = case.pre(config=config).comb_mix[0].cpu()
+        torch.testing.assert_close(got, expected, rtol=0, atol=COEFFICIENT_TOLERANCE)
 
 
 @emulate
@@ -253,15 +296,19 @@ def test_norm_weight_is_applied(mhc_device, dtype, hidden):
             assert (result.float() - expected).abs().max() <= 1e-5
 
 
-@pytest.mark.parametrize("rms_eps", [1e-6, 1e-20])
+@pytest.mark.parametrize("rms_eps", [1e-6, 1e-20, 1e-44, 0.0])
+@pytest.mark.parametrize("is_outside", [False, True])
 @emulate
-def test_a_zero_row_stays_finite(mhc_device, rms_eps):
+def test_a_zero_row_stays_finite(mhc_device, rms_eps, is_outside):
     case = make_case(3, 5120, device=mhc_device)
     case.x[1] = case.residual[1] = 0
-    config = mhc.Config(rms_eps=rms_eps, norm_eps=rms_eps)
+    config = mhc.Config(rms_eps=rms_eps, norm_eps=rms_eps, rms_eps_outside=is_outside)
     for results in (case.pre(config=config), case.post_pre(config=config, stream_mean=True)):
         assert all(result.isfinite().all() for result in results)
         assert not results.layer_input[1].any()
+    for streams in (case.residual, case.residual[:, :3]):
+        collapsed = mhc.collapse(streams, "first", norm_weight=case.gain, config=config)
+        assert not collapsed[1].any()
 
 
 @emulate

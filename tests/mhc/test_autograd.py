@@ -101,3 +101,29 @@ def test_an_op_called_without_its_statistics_has_the_same_gradients(device):
     inputs = need_gradients(arguments)
     results = torch.ops.slotmap.mhc_coefficients(*spell(op, arguments | {"projection_input": None}))
     assert_same_bits(gradients(results, inputs), gradients(mhc.coefficients(**arguments), inputs))
+
+
+@pytest.mark.parametrize("form", ["post_pre-carried", "pre-first", "post"])
+def test_compiled_autograd_takes_an_eager_forward_pass(form, device):
+    torch.compiler.reset()
+    op, arguments = make_call(form, device)
+    inputs = need_gradients(arguments)
+    first, second = (
+        sum(result.cos().sum() for result in tensors_of(getattr(mhc, op)(**arguments)))
+        for _ in range(2)
+    )
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        first.backward()
+    assert_close([tensor.grad for tensor in inputs], list(torch.autograd.grad(second, inputs)))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", ["x", "residual", "comb_mix", "fn", "norm_weight"])
+def test_a_saved_tensor_whose_storage_was_freed_is_refused(name, create_graph, device):
+    _, arguments = make_call("post_pre-carried", device)
+    arguments[name] = arguments[name].clone()
+    inputs = need_gradients(arguments)
+    results = mhc.post_pre(**arguments)
+    arguments[name].untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match=rf"^mhc\.post_pre: {name} must have memory"):
+        gradients(results, inputs, create_graph=create_graph)

@@ -236,7 +236,7 @@ def test_a_config_is_refused_or_runs(name, value):
     except (TypeError, ValueError) as error:
         assert str(error).startswith(f"mhc.Config: {name} must")
         return
-    assert math.isfinite(value)
+    assert getattr(mhc.Config(), name) is None if value is None else math.isfinite(value)
     _, arguments = make_call("pre", "cpu")
     direct = mhc.pre(**arguments | {"config": config})
     with BaseTorchFunctionMode():

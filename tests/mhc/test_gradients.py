@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from slotmap import mhc, reference
-from tests.mhc.calls import CONFIG, FORMS, assert_same_bits, make_call, tensors_of
-from tests.mhc.cases import DTYPES, capture, small
+from tests.mhc.calls import CONFIG, FORMS, assert_same_bits, gradients, make_call, tensors_of
+from tests.mhc.cases import DTYPES, capture, make_case, small
 from tests.support.gpu import GPU
 
 emulate = pytest.mark.emulate
@@ -104,6 +104,8 @@ def test_large_calls(tokens, hidden, dtype):
         mhc.Config(sinkhorn_iters=1),
         mhc.Config(sinkhorn_iters=47, sinkhorn_eps=0.0),
         mhc.Config(sinkhorn_iters=21, sinkhorn_eps=0.01),
+        mhc.Config(softmax_eps=0.0, comb_min=-3.0, comb_max=2.0),
+        mhc.Config(softmax_eps=1e-12, sinkhorn_eps=0.1, sinkhorn_iters=23),
         replace(CONFIG, rms_eps_outside=True, transpose_comb=True),
     ],
 )
@@ -163,7 +165,7 @@ def test_an_input_that_the_call_does_not_read(device):
 @pytest.mark.parametrize(
     ("config", "used"),
     [(mhc.Config(rms_eps=0), [0]), (mhc.Config(rms_eps=0.1, rms_eps_outside=True), None)],
-    ids=["unused mixes of NaN", "a root without a slope"],
+    ids=["no epsilon", "a root without a slope"],
 )
 def test_a_token_of_zeros_has_a_finite_gradient(config, used, device):
     op, arguments = make_call("pre", device)
@@ -172,11 +174,54 @@ def test_a_token_of_zeros_has_a_finite_gradient(config, used, device):
 
 
 @emulate
+@pytest.mark.parametrize("form", ["pre", "head", "collapse"])
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_with_no_epsilon_a_token_of_zeros_passes_on_no_gradient(form, is_outside, device):
+    op, arguments = make_call(form, device)
+    arguments["residual"][1] = 0
+    arguments["config"] = mhc.Config(0, 0, 0, norm_eps=0, rms_eps_outside=is_outside)
+    check(op, arguments)
+    inputs = [arguments["residual"].requires_grad_()]
+    [grad] = gradients(getattr(mhc, op)(**arguments), inputs)
+    assert grad[0].any() and not grad[1].any()
+
+
+@emulate
+@pytest.mark.parametrize("n", [3, 4])
+@pytest.mark.parametrize(
+    ("depth", "config"),
+    [
+        (90, mhc.Config(sinkhorn_eps=0.0)),
+        (120, mhc.Config(sinkhorn_eps=0.0)),
+        (120, mhc.Config(sinkhorn_eps=0.0, sinkhorn_iters=1)),
+        (30, mhc.Config(sinkhorn_eps=1e-13)),
+        (60, mhc.Config(softmax_eps=0.0)),
+        (120, mhc.Config(softmax_eps=0.0, sinkhorn_iters=50)),
+    ],
+)
+def test_a_column_that_underflows(n, depth, config, device):
+    op, arguments = make_call("coefficients", device, n=n)
+    arguments["base"][2 * n + 1 :: n] = -depth
+    check(op, arguments | {"config": config})
+
+
 @pytest.mark.gpu
-def test_a_column_of_subnormal_numbers():
-    op, arguments = make_call("coefficients", GPU)
-    arguments["base"][8:] = torch.tensor([60.0, -30, 0, 0] * 4)
-    check(op, arguments | {"config": mhc.Config(sinkhorn_eps=0.0)})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradient_of_fn_does_not_drift_over_many_tokens(dtype):
+    """A batch repeated 256 times has 256 times its gradient, so the exact one is cheap."""
+    repeats = 256
+    case = make_case(256, 7168, dtype=dtype)
+    grad = torch.randn_like(case.post_mix)
+
+    def gradient(module, residual, grad, weights):
+        fn = weights[0].detach().requires_grad_()
+        post_mix = module.coefficients(residual, fn, *weights[1:]).post_mix
+        return torch.autograd.grad(post_mix, fn, grad)[0]
+
+    got = gradient(mhc, case.residual.repeat(repeats, 1, 1), grad.repeat(repeats, 1), case.weights)
+    wide = [weight.double() for weight in case.weights]
+    expected = repeats * gradient(reference, case.residual.double(), grad.double(), wide)
+    assert (got - expected).norm() <= TOLERANCE[torch.float32] * expected.norm()
 
 
 @emulate

@@ -1,6 +1,8 @@
 """The mHC functions inside torch's machinery: autograd, compilers, modes and subclasses."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
-from slotmap import mhc
+from slotmap import mhc, reference
 from tests.mhc.calls import (
     FORMS,
     assert_same_bits,
@@ -20,6 +23,7 @@ from tests.mhc.calls import (
     need_gradients,
     tensors_of,
 )
+from tests.support.child_process import ENVIRONMENT
 
 every_form = pytest.mark.parametrize("form", FORMS)
 one_form_an_op = pytest.mark.parametrize("form", [form for form in FORMS if "-" not in form])
@@ -256,3 +260,89 @@ def test_plain_calls_skip_the_dispatcher(device, monkeypatch):
     arguments["fn"] = torch.nn.Parameter(arguments["fn"])
     with torch.no_grad():
         assert_same_bits(mhc.post_pre(**arguments, out=arguments["residual"]), expected)
+
+
+def layouts(values):
+    return [(t.shape, t.stride(), t.dtype) for t in tensors_of(values)]
+
+
+def on_meta(arguments):
+    return {k: v.to("meta") if torch.is_tensor(v) else v for k, v in arguments.items()}
+
+
+@every_form
+def test_meta_tensors_get_the_real_layouts_in_both_passes(form):
+    op, real = make_call(form, "cpu", (2, 3), dtype=torch.float16)
+
+    def run(arguments):
+        inputs = need_gradients(arguments)
+        results = tensors_of(getattr(mhc, op)(**arguments))
+        return *results, *gradients(results, inputs)
+
+    got = run(on_meta(real))
+    assert all(tensor.is_meta for tensor in got)
+    assert layouts(got) == layouts(run(real))
+
+
+def test_a_meta_call_takes_a_meta_out_and_no_real_one():
+    _, real = make_call("post", "cpu")
+    meta = on_meta(real)
+    assert mhc.post(**meta, out=meta["residual"]) is meta["residual"]
+    with pytest.raises(ValueError, match="out must be on meta, got cpu"):
+        mhc.post(**meta, out=real["residual"])
+
+
+def test_a_meta_call_is_checked_as_a_real_one():
+    arguments = on_meta(make_call("pre", "cpu")[1])
+    with pytest.raises(ValueError, match=r"fn must have shape \[24, 128\] .* got \[24, 64\]"):
+        mhc.pre(**arguments | {"fn": arguments["fn"][:, :64]})
+    with pytest.raises(TypeError, match="base must have dtype"):
+        mhc.pre(**arguments | {"base": arguments["base"].double()})
+
+
+def count_flops(function, arguments, wanted):
+    inputs = [arguments[name].requires_grad_() for name in wanted]
+    with FlopCounterMode(display=False) as forward:
+        results = [result for result in tensors_of(function(**arguments)) if result.requires_grad]
+    with FlopCounterMode(display=False) as backward:
+        gradients(results, inputs)
+    return forward.get_total_flops(), backward.get_total_flops()
+
+
+@pytest.mark.emulate
+@every_form
+def test_flops_are_the_references_in_both_passes(form, device):
+    names = [name for name, value in make_call(form, "cpu")[1].items() if torch.is_tensor(value)]
+    for wanted in (names, *([name] for name in names)):
+        op, arguments = make_call(form, device, (2, 3))
+        expected = count_flops(getattr(reference, op), on_meta(arguments), wanted)
+        assert count_flops(getattr(mhc, op), on_meta(arguments), wanted) == expected
+        assert count_flops(getattr(mhc, op), arguments, wanted) == expected
+        assert (expected[0] > 0) == ("fn" in names)
+
+
+def test_the_flop_counter_is_neither_imported_nor_needed_first():
+    code = """
+import sys, torch
+before = set(sys.modules)
+from slotmap import mhc
+assert not {"triton", "torch.utils.flop_counter"} & (set(sys.modules) - before)
+from torch.utils.flop_counter import FlopCounterMode
+with FlopCounterMode(display=False) as counter:
+    mhc.HyperConnection(8)(torch.ones(5, 8))
+assert counter.get_total_flops() == 2 * 5 * 24 * 32
+"""
+    subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, check=True)
+
+
+@pytest.mark.emulate
+@every_form
+def test_no_result_or_gradient_shares_memory_even_with_one_stream(form, device):
+    op, arguments = make_call(form, device, n=1)
+    if op == "post":
+        arguments["comb_mix"] = None  # so that the residual's gradient is the result's
+    inputs = need_gradients(arguments)
+    results = tensors_of(getattr(mhc, op)(**arguments))
+    given = [torch.randn_like(result) for result in results]
+    tensors = *inputs, *results, *given, *torch.autograd.grad(results, inputs, given)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)

@@ -1,7 +1,9 @@
 """Programs written against a release keep working, and what users stored with it still opens."""
 
+import io
 import json
 import pickle
+import pickletools
 import pkgutil
 from pathlib import Path
 
@@ -36,6 +38,10 @@ def still_accepts(new, old):
 def test_public_names_keep_their_signatures(folder):
     today, released = release.public_names(), json.loads((folder / "signatures.json").read_text())
     assert released.keys() <= today.keys()
+    if "slotmap.mhc.Config.shares_gpu" in released:  # the one default that has changed
+        released["slotmap.mhc.Config.shares_gpu"] = "None"
+        [parameter] = (each for each in released["slotmap.mhc.Config"] if each[0] == "shares_gpu")
+        parameter[2] = "None"
     assert [name for name, old in released.items() if not still_accepts(today[name], old)] == []
 
 
@@ -54,8 +60,20 @@ def test_pickles_open_whole(folder):
     loaded = pickle.loads((folder / "objects.pickle").read_bytes())
     expected = release.stored_objects(release.VERSIONS[folder.name])
     assert [(type(v), v) for v in loaded] == [(type(v), v) for v in expected]
+    assert vars(loaded[0]) == vars(expected[0])  # with the default of each later field
     assert hash(loaded[0]) == hash(expected[0])
     assert pickle.loads(pickle.dumps(loaded)) == loaded
+
+
+@releases()
+def test_torch_loads_a_config_under_the_name_that_it_was_stored_by(folder):
+    stored = pickletools.genops((folder / "objects.pickle").read_bytes())
+    module = next(value for _, value, _ in stored if isinstance(value, str))  # of its first object
+    config = release.VERSIONS[folder.name].config
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(mhc.Config, "__module__", module)
+        torch.save(config, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == config
 
 
 def load_program(folder, device):

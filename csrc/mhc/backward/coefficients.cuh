@@ -126,14 +126,20 @@ class TokenCoefficients {
       const float* const comb_grad = p_.grads.new_comb_mix + token_ * n_ * n_;
       ptx::prefetch_line(comb_grad);
       grads = SinkhornGradient<kStreams>(p_.config, n_)
-                  .of_logits([&](int i, int j) { return rows.logits[i * kStreams + j]; },
-                             [&](int i, int j) {
-                               return comb_grad[p_.config.transpose_comb ? j * n_ + i : i * n_ + j];
-                             });
+                  .of_logits(
+                      [&](int i, int j) {
+                        return clamp_comb(p_.config, rows.logits[i * kStreams + j]);
+                      },
+                      [&](int i, int j) {
+                        return comb_grad[p_.config.transpose_comb ? j * n_ + i : i * n_ + j];
+                      });
     }
     // Read again, so that the products need no registers meanwhile.
-    through_logits(kComb, read_rows<kStreams * kStreams>(kComb, index), index,
-                   [&](int k) { return grads[k / kStreams][k % kStreams]; });
+    const auto again = read_rows<kStreams * kStreams>(kComb, index);
+    through_logits(kComb, again, index, [&](int k) {
+      const float logit = again.logits[k], grad = grads[k / kStreams][k % kStreams];
+      return clamp_comb(p_.config, logit) == logit ? grad : 0.f;
+    });
   }
 
   const KernelParams& p_;

@@ -17,7 +17,7 @@ class SinkhornGradient {
   using Matrix = std::array<Floats<kSize>, kSize>;
 
   SLOTMAP_DEVICE SinkhornGradient(const Config& config, int n)
-      : lift_(config), eps_(config.sinkhorn_eps), rounds_(config.sinkhorn_iters), n_(n) {}
+      : config_(config), eps_(config.sinkhorn_eps), rounds_(config.sinkhorn_iters), n_(n) {}
 
   // logit(i, j) and comb_grad(i, j) are asked for the entries that exist.
   template <class Logit, class Grad>
@@ -25,19 +25,21 @@ class SinkhornGradient {
     // A longer iteration is undone in stretches, each run again from the start.
     constexpr int kStretch = 20;
     __shared__ Divisors divisors[kStretch][2];
-    const Matrix soft = lifted_softmax(logit);
-    const float lifted_eps = lift_.factor * eps_;
+    Lifts lifts{};
+    const Matrix soft = lifted_softmax(logit, lifts);
+    const auto added = [&](int j) { return config_.softmax_eps * lifts[j].factor(); };
 
     Matrix grads{};
     for (int end = rounds_; end > 0; end -= kStretch) {
       const int begin = max(end - kStretch, 0);
       Matrix comb{};
-      for_each_entry([&](int i, int j) { comb[i][j] = soft[i][j] + lifted_eps; });
+      for_each_entry([&](int i, int j) { comb[i][j] = soft[i][j] + added(j); });
+      step<kColumns>(comb, [&](int j) { return eps_ * lifts[j].factor(); }, divisors[0][kColumns]);
 #pragma unroll 1
-      for (int round = 0; round < end; ++round) {
+      for (int round = 1; round < end; ++round) {
         auto& kept = divisors[max(round - begin, 0)];
-        if (round > 0) step<kRows>(comb, eps_, kept[kRows]);
-        step<kColumns>(comb, round > 0 ? eps_ : lifted_eps, kept[kColumns]);
+        step<kRows>(comb, [&](int) { return eps_; }, kept[kRows]);
+        step<kColumns>(comb, [&](int) { return eps_; }, kept[kColumns]);
       }
       if (end == rounds_) {
         for_each_entry([&](int i, int j) { grads[i][j] = comb[i][j] * comb_grad(i, j); });
@@ -52,16 +54,17 @@ class SinkhornGradient {
     // Back through the added eps, and then the softmax, which is a step like the others.
     Floats<kSize> sums{};
     for_each_entry([&](int i, int j) {
-      if (eps_ > 0.f) grads[i][j] *= soft[i][j] * ptx::reciprocal(soft[i][j] + lifted_eps);
+      if (added(j) >= FLT_MIN) grads[i][j] *= soft[i][j] * ptx::reciprocal(soft[i][j] + added(j));
       sums[i] += grads[i][j];
     });
-    const float drop = ptx::reciprocal(lift_.factor);
-    for_each_entry([&](int i, int j) { grads[i][j] -= soft[i][j] * drop * sums[i]; });
+    for_each_entry(
+        [&](int i, int j) { grads[i][j] -= soft[i][j] * exponential(lifts[j].depth()) * sums[i]; });
     return grads;
   }
 
  private:
   enum Lines { kRows, kColumns };
+  using Lifts = std::array<Lift, kSize>;  // by column
   using Divisors = float[kSize][kWarpSize];
 
   template <Lines kLines>
@@ -78,23 +81,31 @@ class SinkhornGradient {
   }
 
   template <class Logit>
-  SLOTMAP_DEVICE Matrix lifted_softmax(Logit logit) const {
+  SLOTMAP_DEVICE Matrix lifted_softmax(Logit logit, Lifts& lifts) const {
     Matrix soft{};
     Floats<kSize> tops, sums{};
     tops.fill(-INFINITY);
     for_each_entry([&](int i, int j) { tops[i] = fmaxf(tops[i], soft[i][j] = logit(i, j)); });
-    for_each_entry(
-        [&](int i, int j) { sums[i] += soft[i][j] = lift_.exponential(soft[i][j] - tops[i]); });
-    for_each_entry([&](int i, int j) { soft[i][j] *= lift_.factor * ptx::reciprocal(sums[i]); });
+    for_each_entry([&](int i, int j) { sums[i] += exponential(soft[i][j] -= tops[i]); });
+    if (Lift::is_needed(config_)) {
+      Floats<kSize> peaks;
+      peaks.fill(-INFINITY);
+      for_each_entry([&](int i, int j) { peaks[j] = fmaxf(peaks[j], soft[i][j]); });
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) lifts[j] = Lift(config_, peaks[j]);
+    }
+    for_each_entry([&](int i, int j) {
+      soft[i][j] = exponential(soft[i][j] - lifts[j].depth()) * ptx::reciprocal(sums[i]);
+    });
     return soft;
   }
 
-  template <Lines kLines>
-  SLOTMAP_DEVICE void step(Matrix& comb, float eps, Divisors& divisors) const {
+  template <Lines kLines, class Eps>
+  SLOTMAP_DEVICE void step(Matrix& comb, Eps eps, Divisors& divisors) const {
 #pragma unroll
     for (int line = 0; line < kSize; ++line) {
       const float sum = pairwise_sum<kSize>([&](int e) { return at<kLines>(comb, line, e); });
-      const float divisor = divisors[line][threadIdx.x] = line < n_ ? sum + eps : 1.f;
+      const float divisor = divisors[line][threadIdx.x] = line < n_ ? sum + eps(line) : 1.f;
       const float inverse = ptx::reciprocal(divisor);
 #pragma unroll
       for (int e = 0; e < kSize; ++e) at<kLines>(comb, line, e) *= inverse;
@@ -115,7 +126,7 @@ class SinkhornGradient {
     }
   }
 
-  const Lift lift_;
+  const Config& config_;
   const float eps_;
   const int rounds_, n_;
 };
