@@ -78,7 +78,19 @@ class _Mixer(nn.Module):
                 f"({', '.join(type(value).__name__ for value in streams)})"
             )
         residual, post_mix, comb_mix = streams
-        return residual, post_mix.float(), comb_mix.float()  # FSDP may cast a module's inputs
+        return residual, post_mix.float(), self._restore(comb_mix)
+
+    def _restore(self, comb_mix: Tensor) -> Tensor:
+        """Undoes the harm of a cast, which FSDP's mixed precision applies to a block's inputs.
+
+        Rounded, comb no longer sums to 1, and scales the streams by much the same error in every
+        block. Sinkhorn's last step restores the sums, and is held to what rounding can explain.
+        """
+        if comb_mix.dtype not in (torch.bfloat16, torch.float16):
+            return comb_mix.float()
+        rounding, comb_mix = torch.finfo(comb_mix.dtype).eps / 2, comb_mix.float()
+        sums = comb_mix.sum(-1 if self.config.transpose_comb else -2, keepdim=True)
+        return comb_mix / (sums + self.config.sinkhorn_eps).clamp(1 - rounding, 1 + rounding)
 
 
 class HyperConnection(_Mixer):
@@ -134,7 +146,8 @@ class HyperConnection(_Mixer):
             raise TypeError(f"{prefix} be a tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"{prefix} have shape [..., {self.hidden_size}], got {list(x.shape)}")
-        return x.unsqueeze(-2).expand(*x.shape[:-1], self.num_streams, -1).contiguous()
+        streams = x.unsqueeze(-2).expand(*x.shape[:-1], self.num_streams, -1)
+        return streams.clone(memory_format=torch.contiguous_format)  # a copy even of one stream
 
 
 class HyperHead(_Mixer):

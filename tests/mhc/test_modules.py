@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_module, distribute_tensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from slotmap import mhc, reference
 from slotmap.mhc._limits import DTYPES, MAX_HIDDEN, MAX_STREAMS
@@ -220,6 +221,33 @@ def test_built_on_the_meta_device_it_resets_to_a_fresh_one(cls, device):
         torch.testing.assert_close(module.state_dict(), fresh.state_dict(), rtol=0, atol=0)
 
 
+def test_a_model_runs_on_the_meta_device_with_the_flops_of_a_real_one():
+    def run(device):
+        model, ids = Model(64).to(device), make_ids(device)
+        with FlopCounterMode(display=False) as counter:
+            found = differentiate(model, model(ids))
+        return counter.get_total_flops(), {key: value.shape for key, value in found.items()}
+
+    assert run("meta") == run("cpu")
+
+
+def test_one_stream_starts_as_a_copy_of_the_embedding():
+    x = torch.randn(3, 8)
+    before = x.clone()
+    with torch.no_grad():
+        output, residual, *mixes = mhc.HyperConnection(8, 1)(x)
+        mhc.post(output, residual, *mixes, out=residual)
+    assert torch.equal(x, before)
+
+
+def test_a_cast_comb_is_moved_no_further_than_its_rounding():
+    """Its sums need not be near 1: a caller may make a comb of its own."""
+    x, residual, post_mix = torch.randn(5, 8), torch.randn(5, 4, 8), torch.rand(5, 4)
+    comb_mix = torch.rand(5, 4, 4).bfloat16()
+    _, got, *_ = mhc.HyperConnection(8)(x, residual, post_mix, comb_mix)
+    assert distance(got, reference.post(x, residual, post_mix, comb_mix.float())) < 2**-7
+
+
 def test_transformers_weights_load_and_mean_the_same():
     from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 
@@ -323,6 +351,37 @@ def check_fsdp(mesh):
         assert 0.9 < mixer.fn.full_tensor().std() / fresh.fn.std() < 1.1
 
 
+class Sublayer(nn.Module):
+    def __init__(self, hidden, config):
+        super().__init__()
+        self.connection = mhc.HyperConnection(hidden, config=config)
+
+    def forward(self, x, *streams):
+        x, *streams = self.connection(x, *streams)
+        return x.flip(-1).tanh() / 16, *streams
+
+
+def check_a_deep_model_under_fsdps_default_cast(mesh):
+    """A fresh model has one comb for all tokens and blocks, so its rounding would compound."""
+    x = torch.randn(16, 64).bfloat16()
+
+    def run(blocks, *state):
+        for block in blocks:
+            state = block(*state)
+        return state[1].detach()
+
+    for config in (mhc.Config(), mhc.Config(transpose_comb=True)):
+        blocks = [Sublayer(64, config) for _ in range(61)]
+        expected, got = run(blocks, x.float()), {}
+        for cast in (True, False):
+            policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=cast)
+            sharded = [fully_shard(b, mesh=mesh, mp_policy=policy) for b in copy.deepcopy(blocks)]
+            with torch.no_grad():
+                got[cast] = run(sharded, x)
+        assert abs(got[True].float().norm() / got[False].float().norm() - 1) < 0.002
+        assert distance(got[True], expected) < 1.1 * distance(got[False], expected) < 0.02
+
+
 def check_sequence_parallelism(mesh):
     model, ids = trained_model(), make_ids(tokens=8)
     expected = exact(model, ids)
@@ -332,10 +391,11 @@ def check_sequence_parallelism(mesh):
     assert_near({key: value.full_tensor() for key, value in got.items()}, expected)
 
 
-def check_both(mesh):
+def check_all(mesh):
     check_fsdp(mesh)
+    check_a_deep_model_under_fsdps_default_cast(mesh)
     check_sequence_parallelism(mesh)
 
 
 def test_fsdp2_and_dtensor_on_two_processes():
-    run_on_two_processes(check_both)
+    run_on_two_processes(check_all)
