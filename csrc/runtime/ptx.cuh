@@ -55,8 +55,10 @@ SLOTMAP_DEVICE void await_call_inputs(Prefetch prefetch) {
     return;
   }
 #endif
+#if __CUDA_ARCH__ >= 900
   prefetch();
   wait_for_predecessor();
+#endif
 }
 
 // Safe before wait_for_predecessor(), whoever writes the line: L2 is where writes meet.
