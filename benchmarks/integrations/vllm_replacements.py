@@ -21,7 +21,7 @@ from benchmarks.timing import graph_us
 from slotmap.integrations.vllm._targets import PARTS
 
 SUBLAYERS = 16
-ROUNDS = 5
+ROUNDS = 3
 CONSTANTS = 1e-6, 1e-6, 1e-6, 2.0, 20
 
 Call = Callable[
@@ -53,8 +53,6 @@ def calls(tokens: int, hidden: int) -> dict[str, Call]:
         "hc_head_fused_kernel_tilelang": lambda f, x: f(
             residual, fn[:4], scale[:1], base[:4], 1e-6, 1e-6
         ),
-        "hc_expand": lambda f, x: f(x, 4),
-        "hc_collapse_triton": lambda f, x: f(residual, mix),
         "IHCBoundary.forward": lambda f, x: f(hy, residual, x, mix),
         "HYV4HCLayer.post": lambda f, x: f(hy, x, residual, mix),
         "HYV4HCHeadLayer.fused_post": lambda f, x: f(hy, x, residual, mix, norm),
@@ -87,6 +85,7 @@ def measure(tokens: int, hidden: int, names: tuple[str, ...]) -> Iterator[str]:
             y = F.linear(x, matrices[i])
             return function and sublayers[i][name](function, y)
 
+        torch.cuda.empty_cache()  # of the last graph's memory
         return graph_us(sublayer, SUBLAYERS)
 
     for name in names:
@@ -100,7 +99,6 @@ def measure(tokens: int, hidden: int, names: tuple[str, ...]) -> Iterator[str]:
 HY = "IHCBoundary.forward", "HYV4HCLayer.post", "HYV4HCHeadLayer.fused_post"
 WIDTHS = {
     4096: ("mhc_pre_broadcast_tilelang", "hc_head_fused_kernel_tilelang"),
-    5120: ("hc_expand", "hc_collapse_triton"),
     2816: HY,
     6144: HY,
 }

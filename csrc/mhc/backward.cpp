@@ -1,6 +1,7 @@
 // The backward pass of an op: the gradients that it is given, those that it makes, and the launch.
 #include "mhc/backward/launch.h"
 #include "mhc/op.h"
+#include "runtime/gil.h"
 
 namespace slotmap::mhc {
 namespace {
@@ -13,7 +14,7 @@ void launch(Call& call, ByOperand<Tensor>& grads) {
   Call::pack_and_bind(grads, pointers);
   const int64_t floats = backward::scratch_floats(call.params, pointers, on.gpu());
   const Tensor scratch = residual.new_empty({floats}, DType::kFloat32);
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   backward::launch(call.params, pointers, scratch.data<float>(), on);
 }
 

@@ -5,6 +5,7 @@
 #include "mhc/op.h"
 #include "mhc/select.h"
 #include "mhc/side_stream.h"
+#include "runtime/gil.h"
 #include "runtime/streams.h"
 
 namespace slotmap::mhc {
@@ -74,7 +75,7 @@ bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::hand
     scratch = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
   }
   {
-    const py::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
+    const WithoutGil unlocked;  // a launch blocks while the stream's queue is full
     kernel.launch(call.params, {scratch.data<float>(), on, side});
   }
   if (kernel.side == Side::kIdle) return false;

@@ -4,6 +4,8 @@ Edits change the host's rows at once, and reach the device when they are committ
 views of buffers that never move, so CUDA graphs can hold them; the next step overwrites them.
 """
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 from slotmap.block_table._tables import (
     PAD_SLOT_ID,
     BlockTable,
@@ -14,3 +16,4 @@ from slotmap.block_table._tables import (
 __all__ = ["PAD_SLOT_ID", "BlockTable", "MultiGroupBlockTable", "SlotMappingMode"]
 
 SlotMappingMode.__module__ = __name__  # pickles name it, and this name stays when files move
+_add_safe_globals([SlotMappingMode])

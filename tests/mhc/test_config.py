@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.overrides import BaseTorchFunctionMode
 
+import slotmap
 from slotmap import _C, mhc
 from slotmap.mhc import _eager
 from slotmap.mhc._config import pack
@@ -41,6 +42,7 @@ def test_torch_loads_a_checkpoint_with_a_config_results_and_modules():
     module, x = mhc.HyperConnection(8, config=CONFIG), torch.randn(3, 8)
     loaded = saved_and_loaded({"config": CONFIG, "results": results, "module": module})
     assert loaded["config"] == CONFIG
+    assert saved_and_loaded(list(slotmap.SlotMappingMode)) == list(slotmap.SlotMappingMode)
     assert type(loaded["results"]) is mhc.Pre
     torch.testing.assert_close(loaded["results"], results)
     torch.testing.assert_close(loaded["module"](x), module(x))

@@ -97,12 +97,14 @@ def assert_near(got, expected, tolerance):
     assert ((got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
 
 
-def record_calls(monkeypatch):
-    """Returns a list that takes the name of each `slotmap.mhc` function as it is called."""
+def record_calls(monkeypatch, describe=lambda name, **kwargs: name):
+    """Returns a list that takes the name, or other description, of each call of `slotmap.mhc`."""
     calls = []
 
     def watch(name, function):
-        return lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs)
+        return lambda *args, **kwargs: (
+            calls.append(describe(name, **kwargs)) or function(*args, **kwargs)
+        )
 
     for name in reference.__all__:
         monkeypatch.setattr(mhc, name, watch(name, getattr(mhc, name)))

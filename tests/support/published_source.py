@@ -26,7 +26,7 @@ class Stub:
     """Serves as any value, decorator, base class, context or annotation, and is false."""
 
     def __getattr__(self, name):
-        if name.startswith("__"):
+        if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
         return self
 

@@ -5,26 +5,28 @@ is `[tokens, n, 1]`. `n_splits` and `n_splits_pre` tune those kernels, and mean 
 """
 
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from slotmap import mhc
+from slotmap.integrations import _config
 
 Tensors = tuple[Tensor, ...]
 
 
-@cache
 def make_config(*constants: Any, norm_eps: float | None = None, **variant: Any) -> mhc.Config:
     """SGLang's constants come in `Config`'s order, and `norm_eps` is None if there is no norm.
 
     The weights are not static: `hc_pre` and Xing's first call compute theirs just ahead of us.
+    Only two-batch overlap runs long kernels beside ours: an all-reduce is on our own stream.
     """
+    from sglang.srt.layers.moe.utils import is_tbo_enabled
+
     if norm_eps is not None:
         variant["norm_eps"] = norm_eps
-    return mhc.Config(*constants, **variant)
+    return _config.config(*constants, **variant, shares_gpu=is_tbo_enabled())
 
 
 def layer_config(

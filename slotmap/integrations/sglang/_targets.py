@@ -63,6 +63,7 @@ _MHC: Targets = {
         "use_symmetric_memory": Used("group_coordinator disabled"),
     },
     "sglang.srt.layers.dp_attention": {"is_allocation_symmetric": Used()},
+    "sglang.srt.layers.moe.utils": {"is_tbo_enabled": Used()},
     "sglang.srt.runtime_context": {"get_parallel": Used()},
 }
 

@@ -5,27 +5,21 @@ The parameters' names and order are vLLM's, and the plugin checks them against i
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from slotmap import mhc
-from slotmap.integrations.vllm import _side_stream
+from slotmap.integrations import _config
+from slotmap.integrations.vllm import _neighbours, _side_stream
 
 Tensors = tuple[Tensor, ...]
 
 
-@cache
 def make_config(*constants: Any, **named: Any) -> mhc.Config:
     """vLLM's constants come in `Config`'s order. It writes weights only between steps."""
-    return mhc.Config(*constants, **named | {"static_weights": True})
-
-
-def expand(x: Tensor, hc_mult: int) -> Tensor:
-    # Not a view: vLLM's fused all-reduces read the streams, and the next boundary may write them.
-    return torch.stack([x] * hc_mult, 1)  # `repeat` copies one element at a time
+    return _config.config(*constants, **named, static_weights=True, shares_gpu=_neighbours.shares_gpu())
 
 
 def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:
@@ -72,24 +66,13 @@ def pre_broadcast(
     norm_eps: float = 1e-6,
     fn_broadcast: Tensor | None = None,
 ) -> Tensors:
-    """`residual` is the embedding, `[tokens, H]`; `fn_broadcast` is `fn` summed over streams."""
-    if fn_broadcast is None:
-        raise TypeError("mhc_pre_broadcast_tilelang: fn_broadcast must be a tensor, got None")
-    config = make_config(
-        rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
-    )
-    streams = expand(residual, fn.shape[1] // residual.shape[1])
-    new = mhc.pre(
-        streams,
-        fn_broadcast,
-        hc_scale,
-        hc_base,
-        norm_weight=norm_weight,
-        projection_input=residual,
-        side_stream=_side_stream.choose(streams, own_mix=True),
-        config=config,
-    )
-    return streams, new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input
+    """`residual` is the embedding, `[tokens, H]`, and `fn_broadcast` is `fn` summed over streams.
+
+    We project the streams by `fn` itself, which the tuned kernels do in fewer launches.
+    """
+    streams = torch.stack([residual] * (fn.shape[1] // residual.shape[1]), 1)  # `repeat` is slower
+    constants = rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat
+    return streams, *pre(streams, fn, hc_scale, hc_base, *constants, 1, norm_weight, norm_eps)
 
 
 def post(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> Tensor:

@@ -46,10 +46,6 @@ def _coefficients_on(
     return mixes
 
 
-def collapse(x: Tensor, pre_mix: Tensor) -> Tensor:
-    return mhc.collapse(x, pre_mix)
-
-
 def pre_delayed(
     residual: Tensor,
     fn: Tensor,

@@ -1,7 +1,7 @@
 """What the plugin replaces in vLLM: part -> module -> name -> replacement.
 
 V4.1's `mhc_shifted_post_pre` stays vLLM's, so it still decides where the all-reduce runs, and then
-calls ours.
+calls ours. So do `hc_expand` and `hc_collapse_triton`, which ours do not beat.
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._patching import Around, Class, Targets, Used, do_nothing
-from slotmap.integrations.vllm import _mhc_hy, _mhc_v4, _mhc_v41, _side_stream
+from slotmap.integrations.vllm import _mhc_hy, _mhc_v4, _mhc_v41, _neighbours, _side_stream
 from slotmap.integrations.vllm._block_tables import BlockTables
 from slotmap.integrations.vllm._twin_tables import TwinTables
 
@@ -44,7 +44,6 @@ _MHC: Targets = {
         "mhc_pre_delayed_tilelang": _mhc_v41.pre_delayed,
         "mhc_fused_post_pre_delayed_tilelang": _mhc_v41.post_pre_delayed,
     },
-    f"{_KERNELS}.triton": {"hc_collapse_triton": _mhc_v41.collapse},
     # GLM reaches the functions above through torch ops, which hold on to the originals.
     "vllm.model_executor.layers.mhc": {
         "MHCPreOp.forward_cuda": _mhc_v4.pre_op,
@@ -52,7 +51,6 @@ _MHC: Targets = {
         "MHCFusedPostPreOp.forward_cuda": _mhc_v4.post_pre_op,
     },
     f"{_V41}.ops.mhc": {
-        "hc_expand": _mhc_v4.expand,
         "mhc_pre_delayed_ampere": _mhc_v41.pre_delayed,
         "mhc_pre_delayed_overlap": _mhc_v41.pre_delayed,
         "prepare_ampere_mhc": do_nothing,
@@ -79,6 +77,10 @@ _MHC: Targets = {
     "vllm.config.compilation": {"CUDAGraphMode": Used()},
     "vllm.forward_context": {"get_forward_context": Used(), "is_forward_context_available": Used()},
     "vllm.v1.worker.ubatching": {"dbo_enabled": Used("schedule")},
+    "vllm.models.deepseek_v41.common.engram": {
+        "Engram.prepare_embeddings": Around(_neighbours.start_lookup),
+        "Engram._ready_rows": Around(_neighbours.join_lookup),
+    },
     # The warm-ups of kernels that nothing calls any more.
     f"{_V41}.specialized_decode.runtime.warmup": {"_warm_up_mhc": do_nothing},
     f"{_KERNELS}.tilelang_kernels": {

@@ -11,6 +11,7 @@ from slotmap.integrations import _ranks
 from slotmap.integrations._engine import VERIFY, Plugin
 from slotmap.integrations._patching import Around, Targets
 from slotmap.integrations._verify import Mismatch, Verifier
+from slotmap.integrations.vllm import _neighbours
 
 Function = Callable[..., Any]
 
@@ -19,6 +20,7 @@ def hooks(plugin: Plugin) -> Targets:
     def meet(initialize: Function, *args: Any, **kwargs: Any) -> None:
         initialize(*args, **kwargs)
         _ranks.join(plugin, _replica())
+        _neighbours.may_micro_batch = _may_micro_batch()
 
     targets: Targets = {
         "vllm.distributed.parallel_state": {"ensure_model_parallel_initialized": Around(meet)}
@@ -35,6 +37,13 @@ def _replica() -> range:
     size = math.prod(group().world_size for group in (get_tp_group, get_pp_group, get_pcp_group))
     first = dist.get_rank() // size * size
     return range(first, first + size)
+
+
+def _may_micro_batch() -> bool:
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.parallel_config.use_ubatching
 
 
 def _padding() -> Tensor | None:

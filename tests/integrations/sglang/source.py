@@ -84,6 +84,7 @@ def on_one_rank(platform=HOPPER, source=SGLANG, values=()):
                 "get_moe_a2a_backend": lambda: Settings(is_none=lambda: True),
             },
             "sglang.srt.layers.moe.utils": {
+                "is_tbo_enabled": lambda: False,
                 "sum_post_experts_output": lambda x: x,
                 "bound_moe_backends": lambda: Settings(boundary_reduction="ar"),
             },

@@ -169,3 +169,13 @@ def test_flashs_kernel_with_a_quantizer_stays(monkeypatch):
             quant=True,
         )
     assert (results, calls) == (("residual", "input", "post", True), [])
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_only_two_batch_overlap_shares_the_gpu(overlaps, monkeypatch):
+    said = record_calls(monkeypatch, lambda name, config, **_: config.shares_gpu)
+    with source.with_plugin():
+        importlib.import_module("sglang.srt.layers.moe.utils").is_tbo_enabled = lambda: overlaps
+        fn, scale, base = map(torch.randn, [(4, 4 * HIDDEN), 1, 4])
+        kernels("mhc_head").fused_hc_head(torch.randn(3, 4, HIDDEN), fn, scale, base, 1e-6, 1e-6)
+    assert said == [overlaps]

@@ -1,10 +1,12 @@
 import importlib
 
 import pytest
+import torch
 
+from slotmap import mhc
 from tests.integrations.vllm import layers
 from tests.integrations.vllm.layers import HIDDEN, ODD_CONFIG
-from tests.integrations.vllm.source import V41_OPS
+from tests.integrations.vllm.source import V41_MODEL, V41_OPS
 from tests.support.decoder import attention
 
 
@@ -13,6 +15,9 @@ def v41_stack(request, monkeypatch, device):
     """Makes two layers, on the paths that vLLM takes on that GPU, alone or over `TwoRanks`."""
     ops, is_hopper = importlib.import_module(V41_OPS), request.param == "hopper"
     monkeypatch.setattr(ops, "ampere_mhc_max_tokens", lambda: 48 * is_hopper)
+    model = importlib.import_module(V41_MODEL)  # two Triton kernels that the plugin leaves
+    monkeypatch.setattr(model, "hc_expand", lambda x, streams: torch.stack([x] * streams, 1))
+    monkeypatch.setattr(model, "hc_collapse_triton", mhc.collapse)
 
     def make(ranks=None, defers=False, stream=None):
         stack = [

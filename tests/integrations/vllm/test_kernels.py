@@ -122,7 +122,7 @@ def without_cute(compare, monkeypatch):
 
 
 def test_v41(compare, without_cute):
-    compare(V41_MODEL, "hc_expand", "mhc_pre_delayed_ampere", "hc_collapse_triton")
+    compare(V41_MODEL, "mhc_pre_delayed_ampere")
     compare(V41_OPS, "mhc_pre_delayed_tilelang", "mhc_fused_post_pre_delayed_tilelang")
     stack = [layers.v41_layer(5120, "cuda", V41_CONFIG, ampere_mhc=True) for _ in range(2)]
     layers.run_v41(stack, activations(5120))

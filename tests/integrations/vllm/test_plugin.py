@@ -128,7 +128,12 @@ def test_a_changed_kernel_stops_its_part_alone(switch, tmp_path, monkeypatch):
         (TABLES, "def get_dummy_slot", "def idle_slot", "BlockTables.idle_slot_mappings is new"),
         (TABLES, "slot_ids, PAD_ID)", "slot_ids, 0)", "_compute_slot_mappings_kernel.*=mhc would"),
         (vllm_source.V4_MODEL, "n_splits=1,", "n_splits=2,", "DeepseekV4DecoderLayer.forward"),
-        (vllm_source.V41_OPS, "def hc_expand", "def expand", "ops.mhc.hc_expand is missing"),
+        (
+            vllm_source.V41_OPS,
+            "def _split_projection",
+            "def _split",
+            "_split_projection is missing",
+        ),
         (vllm_source.V41_OPS, "    *,", "    *, reduce=True,", "mhc_pre_delayed_ampere takes"),
         (OPS, "tile_n: int", "tile: int", "forward_cuda takes"),
         (OPS, "norm_eps: float = 0.0", "norm_eps: float = 1e-6", "MHCPreOp.forward_cuda takes"),

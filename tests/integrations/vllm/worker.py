@@ -153,7 +153,7 @@ class Worker(gpu_worker.Worker):
             BlockTables.compute_slot_mappings = wrong
 
     def run_vllms_collapse(self):
-        """A planted compile: the Triton kernel that the plugin's `hc_collapse_triton` displaces."""
+        """A planted compile: an mHC kernel of vLLM's, at a width that it has not seen."""
         from vllm.model_executor.kernels.mhc.triton import _hc_head_reduce_store_kernel
 
         mix, streams, out = (torch.ones(size, device="cuda") for size in (4, 4 * 64, 64))
