@@ -19,7 +19,9 @@ Tensors = tuple[Tensor, ...]
 
 def make_config(*constants: Any, **named: Any) -> mhc.Config:
     """vLLM's constants come in `Config`'s order. It writes weights only between steps."""
-    return _config.config(*constants, **named, static_weights=True, shares_gpu=_neighbours.shares_gpu())
+    return _config.config(
+        *constants, **named, static_weights=True, shares_gpu=_neighbours.shares_gpu()
+    )
 
 
 def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:

@@ -10,14 +10,19 @@ from tests.integrations.vllm.source import V41_MODEL, V41_OPS
 from tests.support.decoder import attention
 
 
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Stands in for V4.1's two Triton kernels that the plugin leaves."""
+    model = importlib.import_module(V41_MODEL)
+    monkeypatch.setattr(model, "hc_expand", lambda x, streams: torch.stack([x] * streams, 1))
+    monkeypatch.setattr(model, "hc_collapse_triton", mhc.collapse)
+
+
 @pytest.fixture(params=["hopper", "blackwell"])
-def v41_stack(request, monkeypatch, device):
+def v41_stack(request, monkeypatch, device, without_triton):
     """Makes two layers, on the paths that vLLM takes on that GPU, alone or over `TwoRanks`."""
     ops, is_hopper = importlib.import_module(V41_OPS), request.param == "hopper"
     monkeypatch.setattr(ops, "ampere_mhc_max_tokens", lambda: 48 * is_hopper)
-    model = importlib.import_module(V41_MODEL)  # two Triton kernels that the plugin leaves
-    monkeypatch.setattr(model, "hc_expand", lambda x, streams: torch.stack([x] * streams, 1))
-    monkeypatch.setattr(model, "hc_collapse_triton", mhc.collapse)
 
     def make(ranks=None, defers=False, stream=None):
         stack = [

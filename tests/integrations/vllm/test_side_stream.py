@@ -237,6 +237,7 @@ def test_v41_forks_in_a_batch_too_large_for_vllms_stream(ranks, graphs, v41_stac
     assert len(graphs.forks) == BOUNDARIES
 
 
+@pytest.mark.usefixtures("without_triton")
 def test_v41s_mega_kernel_reads_finished_mixes(graphs, device, monkeypatch):
     def mega(x, residual, pre_mix, post, comb, fn, scale, base, *rest):
         options = {"pre_mix": pre_mix, "norm_weight": rest[-2], "config": ODD_CONFIG}
