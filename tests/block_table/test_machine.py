@@ -433,7 +433,10 @@ class AdapterMachine(Machine):
     @rule()
     def clear_input_tables(self):
         for tables in self.both:
-            tables.clear_input_block_tables()
+            if hasattr(tables, "clear_input_block_tables"):
+                tables.clear_input_block_tables()
+            else:  # vLLM 0.36 has only this way
+                tables.get_dummy_block_tables(0)
             self.check_gathered(tables.input_block_tables, [])
 
     @invariant()

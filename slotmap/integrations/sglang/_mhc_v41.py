@@ -1,10 +1,12 @@
 """`slotmap.mhc` in the shapes of SGLang's functions for DeepSeek-V4.1.
 
 SGLang forks and joins the stream of the mixes, and runs each all-reduce, before it calls these.
-Where it might fuse a quantizer, these hand the call back to it.
+Where it might fuse a quantizer, these hand the call back to it, and say so once.
 """
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,8 +20,17 @@ def _config(hc: Any) -> mhc.Config:
     return layer_config(hc.cfg.rms_eps, hc.cfg.eps, hc.cfg.sinkhorn_iters, hc.norm.variance_epsilon)
 
 
-def _is_plain(norm: Any) -> bool:
-    return not norm.cast_x_before_out_mul and norm.variance_size_override is None
+def _leaves_to_sglang(step: str, norm: Any, is_quantized: bool) -> bool:
+    if not (is_quantized or norm.cast_x_before_out_mul or norm.variance_size_override is not None):
+        return False
+    if not torch.compiler.is_compiling():
+        _say(step, "its result is quantized" if is_quantized else "its norm is not a plain RMSNorm")
+    return True
+
+
+@cache
+def _say(step: str, reason: str) -> None:
+    logging.getLogger("sglang.slotmap").warning("slotmap leaves %s to SGLang: %s.", step, reason)
 
 
 def _takes_quantized_input(boundary: Any) -> bool:
@@ -43,7 +54,7 @@ def collapse_and_norm(
     original: Callable[..., Tensor], hc: Any, state: Any, quantized: list[Any] | None
 ) -> Tensor:
     """A list in `quantized` asks for the quantized input too."""
-    if quantized is not None or not _is_plain(hc.norm):
+    if _leaves_to_sglang("a collapse", hc.norm, quantized is not None):
         return original(hc, state, quantized)
     pre_mix = "first" if state.pre is None else state.pre
     return mhc.collapse(state.residual, pre_mix, norm_weight=hc.norm.weight, config=_config(hc))
@@ -88,7 +99,7 @@ def post_and_more(
     """The post step, with the next sublayer's input, and its mixes if `next` has their weights."""
     from sglang.srt.models.deepseek_v4_mhc import HcNormed, HcState
 
-    if next is None or _takes_quantized_input(next) or not _is_plain(next.norm):
+    if next is None or _leaves_to_sglang("a fused step", next.norm, _takes_quantized_input(next)):
         return original(hc, y, residual, coefficients, next)
     pre_mix, post_mix, comb_mix = coefficients
     inputs, gain = (y, residual, post_mix, comb_mix), next.norm.weight

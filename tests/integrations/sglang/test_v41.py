@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from slotmap import mhc, reference
+from slotmap.integrations.sglang import _mhc_v41
 from tests.integrations.sglang import layers, source
 from tests.integrations.sglang.source import kernels, model
 from tests.support.decoder import Settings, assert_near, record_calls
@@ -96,7 +97,8 @@ def test_a_quantizer_fused_into_the_collapse_stays(layer, inputs, monkeypatch):
     assert quantized == [("fp8", "scales")]
 
 
-def test_a_norm_with_other_rounding_is_called_and_not_fused(layer, inputs, monkeypatch):
+def test_a_norm_with_other_rounding_is_called_and_not_fused(layer, inputs, monkeypatch, caplog):
+    _mhc_v41._say.cache_clear()
     norm, normed = layer.post_attention_layernorm, []
     norm.cast_x_before_out_mul = True
     norm.register_forward_hook(lambda module, args, result: normed.append(result))
@@ -104,3 +106,6 @@ def test_a_norm_with_other_rounding_is_called_and_not_fused(layer, inputs, monke
     layer_input = model("deepseek_v4_mhc").combine(layer.ffn_hc, run_post(layer, *inputs))
     assert calls == ["coefficients", "post", "collapse"]
     assert layer_input is normed[0]
+    assert (
+        "slotmap leaves a collapse to SGLang: its norm is not a plain RMSNorm." in caplog.messages
+    )
