@@ -3,7 +3,6 @@ cmake_minimum_required(VERSION 3.26)
 
 set(SLOTMAP_ARCHITECTURES "" CACHE STRING "Compute capabilities, such as 80;90;100f")
 set(SLOTMAP_DLPACK_INCLUDE "" CACHE PATH "The folder that holds dlpack/dlpack.h")
-option(SLOTMAP_SANITIZE "Build the host code with ASan and UBSan" OFF)
 
 # Machine code only: the driver would compile PTX at run time. setmaxnreg needs sm_90a.
 list(TRANSFORM SLOTMAP_ARCHITECTURES REPLACE "^90$" "90a" OUTPUT_VARIABLE codes)
@@ -31,42 +30,47 @@ target_include_directories(kernels PUBLIC csrc)
 target_compile_options(kernels PRIVATE
   --fmad=false --expt-relaxed-constexpr -Xptxas=-warn-spills --threads=2)
 
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
-pybind11_add_module(_C NO_EXTRAS ${host_sources})
-target_link_libraries(_C PRIVATE kernels)
-# As one unit, since pybind11's templates take ten seconds in each.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_include_directories(_C SYSTEM PRIVATE
-  ${SLOTMAP_DLPACK_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-list(JOIN codes [[","]] listed)
-set_source_files_properties(csrc/runtime/support.cpp PROPERTIES
-  COMPILE_DEFINITIONS "SLOTMAP_ARCHITECTURES=\"${listed}\"")
-target_compile_options(_C PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-# Keep our CUDA and C++ runtimes private, since torch brings its own.
-file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__C; local: *; };")
-target_link_options(_C PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
-
 # Runs in every build, since a source that was deleted counts too.
 add_custom_target(fingerprints BYPRODUCTS fingerprints.cpp VERBATIM
   COMMAND Python::Interpreter -I ${PROJECT_SOURCE_DIR}/slotmap/_fingerprints.py fingerprints.cpp)
-target_sources(_C PRIVATE ${PROJECT_BINARY_DIR}/fingerprints.cpp)
 set_source_files_properties(${PROJECT_BINARY_DIR}/fingerprints.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
-if(SLOTMAP_SANITIZE)
-  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_C PRIVATE ${sanitize} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
-  target_link_options(_C PRIVATE ${sanitize})
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(JOIN codes [[","]] listed)
+set_source_files_properties(csrc/runtime/support.cpp PROPERTIES
+  COMPILE_DEFINITIONS "SLOTMAP_ARCHITECTURES=\"${listed}\"")
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__C; local: *; };")
+
+function(add_extension name)
+  pybind11_add_module(${name} ${ARGN} NO_EXTRAS
+    ${host_sources} ${PROJECT_BINARY_DIR}/fingerprints.cpp)
+  target_link_libraries(${name} PRIVATE kernels)
+  # As one unit, since pybind11's templates take ten seconds in each.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${name} SYSTEM PRIVATE
+    ${SLOTMAP_DLPACK_INCLUDE} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  # Keep our CUDA and C++ runtimes private, since torch brings its own.
+  target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
+endfunction()
+
+add_extension(_C)
+target_link_options(_C PRIVATE LINKER:--strip-all LINKER:--gc-sections)
+# A process has one shared libstdc++, often older than this compiler's, as under conda.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ HAS_STATIC_LIBSTDCXX)
+if(HAS_STATIC_LIBSTDCXX)
+  target_link_options(_C PRIVATE -static-libstdc++)
+  # Or pybind11 would hand our exceptions to other modules, and so to the other C++ runtime.
+  target_compile_definitions(_C PRIVATE [[PYBIND11_STDLIB="_slotmap_libstdcpp"]])
 else()
-  target_link_options(_C PRIVATE LINKER:--strip-all LINKER:--gc-sections)
-  # A process has one shared libstdc++, often older than this compiler's, as under conda.
-  include(CheckLinkerFlag)
-  check_linker_flag(CXX -static-libstdc++ HAS_STATIC_LIBSTDCXX)
-  if(HAS_STATIC_LIBSTDCXX)
-    target_link_options(_C PRIVATE -static-libstdc++)
-    # Or pybind11 would hand our exceptions to other modules, and so to the other C++ runtime.
-    target_compile_definitions(_C PRIVATE [[PYBIND11_STDLIB="_slotmap_libstdcpp"]])
-  else()
-    message(WARNING "libstdc++.a is missing, so the extension needs this system's libstdc++")
-  endif()
+  message(WARNING "libstdc++.a is missing, so the extension needs this system's libstdc++")
 endif()
+
+# For `make test-asan`: the host code under ASan and UBSan, around the same kernels.
+add_extension(_C_asan EXCLUDE_FROM_ALL)
+set_target_properties(_C_asan PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY asan)
+set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(_C_asan PRIVATE ${sanitize} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+target_link_options(_C_asan PRIVATE ${sanitize})

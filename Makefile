@@ -1,26 +1,41 @@
-# Each target makes a virtual environment under .venv, and installs what it needs there.
+# Each target installs what it needs under .venv. docs/contributing.md describes them.
 PYTHON ?= python3
 TORCH ?= torch
 PYTEST_ARGS ?=
+JOBS ?= $(shell nproc)
 
-NATIVE := pyproject.toml setup.py CMakeLists.txt slotmap/_C.pyi $(shell find csrc -type f)
 DEMO := .venv/demo
 TEST := .venv/test
+TOOLS := .venv/tools
+RELEASE := .venv/release
+# A folder for each list of architectures, so that a change of list discards nothing.
+BUILD := build/cuda$(shell echo "$$TORCH_CUDA_ARCH_LIST" | tr -cd '[:alnum:]')
 
 SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# The build's requirements stay out of the tests' environment, where torch may pin another CUDA.
+WITH_TOOLS = PYTHONPATH=$(CURDIR)/$(TOOLS) PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" \
+	SLOTMAP_BUILD_DIR=$(BUILD)
+PYTEST = OMP_NUM_THREADS=1 $(CURDIR)/$(TEST)/bin/python -m pytest -q --dist worksteal
 # libstdc++ is preloaded so that ASan finds __cxa_throw.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(CURDIR)/$(TEST)/bin/python -m pytest -q --capture=sys
+	$(PYTEST) --capture=sys -n $(JOBS)
+# Prints the requirements that pyproject.toml lists under the keys that follow.
+REQUIREMENTS = $(TEST)/bin/python .ci/requirements.py
 
-.PHONY: demo test lint test-emulated test-asan
+.PHONY: demo build test lint test-emulated test-asan wheels
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--prompt "The capital of France is" --prompt "A GPU is fast because" --max-tokens 32
 
-test: $(TEST)/installed
-	$(TEST)/bin/python -m pytest $(PYTEST_ARGS)
+# The tools and the objects are kept, so Ninja compiles only what an edit has touched.
+build: $(TEST)/editable
+	$(WITH_TOOLS) $(TEST)/bin/python setup.py --quiet build_ext --inplace
+
+# Tests that share a GPU would disturb each other, so there they run one at a time.
+test: build $(TEST)/installed
+	$(PYTEST) -n $(if $(wildcard /dev/nvidiactl /dev/dxg),0,$(JOBS)) $(PYTEST_ARGS)
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
@@ -30,26 +45,50 @@ lint: $(TEST)/installed
 
 # The mHC kernels on the CPU, with ASan watching their accesses.
 test-emulated: export PATH := $(CURDIR)/$(TEST)/bin:$(PATH)
-test-emulated: $(TEST)/installed
+test-emulated: build $(TEST)/installed
 	cmake -G Ninja -S tests/emulator -B build/emulator -DPython_EXECUTABLE=$(CURDIR)/$(TEST)/bin/python
-	cmake --build build/emulator --parallel $$(nproc)
+	cmake --build build/emulator --parallel $(JOBS)
 	SLOTMAP_EMULATOR=build/emulator $(UNDER_ASAN) -m "gpu and emulate" $(PYTEST_ARGS)
 
 # The host C++ under ASan and UBSan. The tests run from a copy, so that the checkout does not hide
 # the instrumented package.
-test-asan: $(TEST)/installed
-	SLOTMAP_SANITIZE=ON TORCH_CUDA_ARCH_LIST=8.0 \
-		$(TEST)/bin/pip install --no-deps --upgrade --target build/asan .
-	rm -rf build/asan/tests && cp -r tests pyproject.toml build/asan
+test-asan: build $(TEST)/installed
+	$(WITH_TOOLS) cmake --build $(BUILD) --target _C_asan --parallel $(JOBS)
+	rm -rf build/asan && mkdir build/asan && cp -r slotmap tests pyproject.toml build/asan
+	cp $(BUILD)/asan/_C.*.so build/asan/slotmap
 	cd build/asan && $(UNDER_ASAN) -m "not gpu" tests/block_table tests/mhc/test_bad_input.py \
 		tests/mhc/test_bits.py
 
-$(DEMO)/installed: $(NATIVE) $(shell find slotmap -name '*.py')
+wheels: $(RELEASE)/installed
+	PATH="$(CURDIR)/$(RELEASE)/bin:$$PATH" $(RELEASE)/bin/python .ci/wheels.py $(PYTHONS)
+
+$(DEMO)/installed: pyproject.toml setup.py CMakeLists.txt \
+		$(shell find csrc -type f) $(shell find slotmap -name '*.py' -o -name '*.pyi')
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install "$(TORCH)" ".[examples]"
 	touch $@
 
-$(TEST)/installed: $(NATIVE)
+$(TEST)/created:
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/pip install "$(TORCH)" --editable ".[test,lint,emulator]"
+	$(TEST)/bin/pip install tomli
+	touch $@
+
+$(TEST)/installed: pyproject.toml $(TEST)/created
+	$(REQUIREMENTS) project.dependencies \
+		$(addprefix project.optional-dependencies.,examples test lint emulator) > $@.txt
+	$(TEST)/bin/pip install "$(TORCH)" --requirement $@.txt
+	touch $@
+
+# New tools mean a whole build, so they are installed again only if their list has changed.
+$(TEST)/editable: pyproject.toml slotmap/__init__.py $(TEST)/created
+	$(REQUIREMENTS) build-system.requires > $@.txt
+	cmp -s $@.txt $(TOOLS)/installed.txt || { rm -rf $(TOOLS) build/cuda* && \
+		$(TEST)/bin/pip install --target $(TOOLS) --requirement $@.txt && \
+		cp $@.txt $(TOOLS)/installed.txt; }
+	$(WITH_TOOLS) $(TEST)/bin/pip install --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(RELEASE)/installed:
+	$(PYTHON) -m venv $(RELEASE)
+	$(RELEASE)/bin/pip install auditwheel build patchelf
 	touch $@

@@ -114,27 +114,29 @@ class CMakeBuild(build_ext):
             "CMAKE_CUDA_COMPILER": nvcc,
             # The CUDA wheels keep their libraries in lib, and nvcc looks in lib64.
             "CMAKE_CUDA_FLAGS": f'-L"{nvcc.parents[1] / "lib"}" {os.environ.get("CUDAFLAGS", "")}',
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
-            .resolve()
-            .parent,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "SLOTMAP_ARCHITECTURES": ";".join(
                 architectures(listed, known, sysconfig.get_platform())
             ),
             "SLOTMAP_DLPACK_INCLUDE": dlpack.parents[1],
-            "SLOTMAP_SANITIZE": os.environ.get("SLOTMAP_SANITIZE", "OFF"),
         }
         source = Path(__file__).resolve().parent
-        # --fresh: an isolated build's tools are in a new folder each time.
-        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(source), "-B", self.build_temp]
+        kept = os.environ.get("SLOTMAP_BUILD_DIR")  # by `make build`, whose tools stay in place
+        folder = Path(kept or self.build_temp)
+        configure = ["cmake", "-G", "Ninja", "-S", str(source), "-B", str(folder)]
+        if not kept:  # an isolated build's tools are in a new folder each time
+            configure.append("--fresh")
         if subprocess.run([*configure, *(f"-D{k}={v}" for k, v in options.items())]).returncode:
             sys.exit(
                 f"CMake failed, as above. If {nvcc} refuses this system's compiler or headers, set "
                 "CUDAHOSTCXX to an older g++, or CUDACXX to a newer nvcc"
             )
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        subprocess.run(["cmake", "--build", self.build_temp, "--parallel", jobs], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", jobs], check=True)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / target.name, target)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 
 import torch
 
@@ -14,10 +13,9 @@ from slotmap._warmup import resolve_device
 
 
 def _describe(device: torch.device) -> Iterator[str]:
-    version = next((found.version for found in metadata.distributions(name="slotmap")), None)
     cuda = f"{_C.CUDA_VERSION // 1000}.{_C.CUDA_VERSION % 1000 // 10}"
     architectures = ", ".join(f"sm_{code}" for code in _C.built_architectures())
-    yield f"slotmap {version or '(not installed)'}, built with CUDA {cuda} for {architectures}"
+    yield f"slotmap {slotmap.__version__}, built with CUDA {cuda} for {architectures}"
     yield f"torch {torch.__version__}, Python {sys.version.split()[0]}"
     if device.type == "cpu":
         yield "device: the CPU, so no GPU kernel is checked"

@@ -20,11 +20,14 @@ PATIENCE_S = 30  # the ranks have just made their groups together, so none is fa
 
 
 def build() -> str:
-    """A digest of our Python, our C++ and its compiler. Hosts may build for different GPUs."""
+    """The version, and a digest of our Python, our C++ and its compiler.
+
+    The architectures are left out, since hosts may build for different GPUs.
+    """
     digest = hashlib.sha256(f"{_C.SOURCES_FINGERPRINT} {_C.CUDA_VERSION}".encode())
     for file in sorted(Path(slotmap.__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())
-    return digest.hexdigest()[:12]
+    return f"{slotmap.__version__}+{digest.hexdigest()[:12]}"
 
 
 def join(plugin: Plugin, replica: Sequence[int]) -> None:

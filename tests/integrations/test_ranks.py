@@ -32,11 +32,13 @@ def meet(mesh):
 
     assert join() == f"slotmap is live in Toy 2.1: a, b (rank {rank}, no GPU, build {build})"
     anew()
-    with pytest.raises(RuntimeError, match=f"a,b of build {build} on rank 0; a of .* on rank 1"):
+    with pytest.raises(
+        RuntimeError, match=f"a,b of build {re.escape(build)} on rank 0; a of .* on rank 1"
+    ):
         join(("a", "b")[: 2 - rank])
     anew()
     with pytest.raises(
-        RuntimeError, match=rf"on rank 0; .*{build} with SLOTMAP_VERIFY=1 on rank 1"
+        RuntimeError, match=rf"on rank 0; .*{re.escape(build)} with SLOTMAP_VERIFY=1 on rank 1"
     ):
         join(verifier=rank or None)
     anew()
@@ -44,7 +46,7 @@ def meet(mesh):
         _ranks._C.SOURCES_FINGERPRINT = "another"
     with pytest.raises(RuntimeError, match=r"on rank 1\.") as error:
         join()
-    assert len(set(re.findall(r"build (\w+)", str(error.value)))) == 2
+    assert len(set(re.findall(r"build (\S+)", str(error.value)))) == 2
     anew()
     _ranks.PATIENCE_S = 0.2
     if rank:

@@ -56,7 +56,7 @@ def test_one_rank_without_the_plugin_stops_the_start(tmp_path):
     ):
         serve(engines)
     log = (tmp_path / "0.log").read_text()
-    assert re.search(r"no plugin on rank 0; block_tables,mhc of build \w+ on rank 1", log)
+    assert re.search(r"no plugin on rank 0; block_tables,mhc of build \S+ on rank 1", log)
 
 
 @pytest.mark.parametrize(
