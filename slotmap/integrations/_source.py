@@ -9,11 +9,19 @@ import ast
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Scope = _Function | ast.ClassDef
 _Import = ast.Import | ast.ImportFrom
 _UNREAD_FIELDS = ("ctx", "kind", "type_comment")
+
+
+class _Scan(NamedTuple):
+    """What one definition holds."""
+
+    paths: set[tuple[str, ...]]  # `a.b.c` is one path, and its parts are none
+    imports: dict[str, set[str]]
 
 
 class Module:
@@ -25,6 +33,7 @@ class Module:
         self._package = name if file.stem == "__init__" else name.rpartition(".")[0]
         body = ast.parse(file.read_bytes()).body
         self._define(body)
+        self._scans: dict[str, _Scan] = {}
         self._imports = self._read_imports(node for top in body for node in _branches(top))
 
     def code(self, name: str) -> list[ast.AST]:
@@ -48,7 +57,7 @@ class Module:
     def members(self, name: str) -> set[str]:
         """A class's methods, or the members that a method takes from `self`."""
         owner = name.rpartition(".")[0]
-        paths = (path for path in self._paths(name) if path[0] in ("self", "cls"))
+        paths = (path for path in self._scan(name).paths if path[0] in ("self", "cls"))
         taken = {f"{owner}.{path[1]}" for path in paths if path[1:]}
         classes = (node for node in self.definitions[name] if isinstance(node, ast.ClassDef))
         methods = {
@@ -58,9 +67,9 @@ class Module:
 
     def uses(self, name: str) -> set[str]:
         """The global names in a definition, each in full, as far as this file tells."""
-        local = self._read_imports(node for part in self.code(name) for node in ast.walk(part))
+        paths, local = self._scan(name)
         uses = set()
-        for first, *rest in self._paths(name):
+        for first, *rest in paths:
             origins = local.get(first) or self.origins(first)
             if first in self.definitions and first not in local:
                 origins = origins | {f"{self.name}.{first}"}
@@ -73,10 +82,18 @@ class Module:
             return self._imports.get(name, set())
         return {star.removesuffix("*") + name for star in self._imports.get("*", ())}
 
-    def _paths(self, name: str) -> set[tuple[str, ...]]:
-        nodes = [node for part in self.code(name) for node in ast.walk(part)]
-        inner = {node.value for node in nodes if isinstance(node, ast.Attribute) and _path(node)}
-        return {_path(node) for node in nodes if node not in inner} - {()}
+    def _scan(self, name: str) -> _Scan:
+        if name not in self._scans:
+            paths, imports, pending = set(), [], self.code(name)
+            while pending:
+                if path := _path(node := pending.pop()):
+                    paths.add(path)
+                elif isinstance(node, _Import):
+                    imports.append(node)
+                else:
+                    pending += ast.iter_child_nodes(node)
+            self._scans[name] = _Scan(paths, self._read_imports(imports))
+        return self._scans[name]
 
     def _define(self, body: Iterable[ast.stmt], prefix: str = "") -> None:
         """A statement belongs to each name that it binds or changes, in any of its branches."""
