@@ -61,10 +61,6 @@ Row = dict[str, Any]
 class Form(NamedTuple):
     boundary: Boundary
     is_mhc: bool = True  # if not, its residual is one stream, `[tokens, H]`, which it may overwrite
-    needs_carried_mix: bool = False
-
-    def suits(self, model: Model) -> bool:
-        return model.carries_mix or not self.needs_carried_mix
 
 
 def _plain(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
@@ -91,18 +87,7 @@ def _fused(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Ten
     return _post_pre(mhc.post_pre, x, state, weights)
 
 
-def _split(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    """The state holds on to what the side stream reads until the chain has joined it."""
-    assert state.pre_mix is not None
-    inputs = x, state.residual, state.post_mix, state.comb_mix, state.pre_mix
-    new = mhc.post_collapse(*inputs, norm_weight=weights.gain, config=CONFIG)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        mixes = mhc.coefficients(new.residual, *weights[:3], config=CONFIG)
-    return new.layer_input, State(new.residual, *mixes, side)
-
-
-def _side(
+def with_side_stream(
     x: Tensor, state: State, weights: Weights, side: Stream, out: Tensor | None = None
 ) -> tuple[Tensor, State]:
     post_pre = partial(mhc.post_pre, out=out, side_stream=side)
@@ -110,22 +95,11 @@ def _side(
     return layer_input, state._replace(unjoined=side)
 
 
-def _in_place(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    is_first = state.unjoined is None  # it must leave its residual for the next replay
-    return _side(x, state, weights, side, out=None if is_first else state.residual)
-
-
 def _nothing(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
     return x, state
 
 
-FORMS = {
-    "plain": Form(_plain, is_mhc=False),
-    "fused": Form(_fused),
-    "split": Form(_split, needs_carried_mix=True),
-    "side": Form(_side),
-    "in_place": Form(_in_place),
-}
+FORMS = {"plain": Form(_plain, is_mhc=False), "fused": Form(_fused), "side": Form(with_side_stream)}
 
 
 class Chain:
@@ -164,7 +138,7 @@ class Chain:
         return x
 
     def measure(self, forms: Mapping[str, Form], tokens: int) -> Row:
-        """Times each form that suits the model, once its graph has given the reference's result."""
+        """Times each form, once its graph has given the reference's result."""
         x, state = self.make_inputs(tokens)
         last = slice(-_CHECKED_TOKENS, None)
         few = State._make(t[last] if isinstance(t, Tensor) else t for t in state)
@@ -173,12 +147,10 @@ class Chain:
 
         graphs = {}
         for name, form in forms.items():
-            if form.suits(self.model):
-                start = state if form.is_mhc else one_stream
-                run = partial(self.run, form.boundary, x, start)
-                graphs[name], result = _capture(run, self._main)
-                if form.is_mhc:
-                    _check(f"{name}, {self.model.name}, {tokens} tokens", result, expected)
+            run = partial(self.run, form.boundary, x, state if form.is_mhc else one_stream)
+            graphs[name], result = _capture(run, self._main)
+            if form.is_mhc:
+                _check(f"{name}, {self.model.name}, {tokens} tokens", result, expected)
         matmuls, _ = _capture(partial(self.run, _nothing, x, state), self._main)
 
         added: dict[str, list[float]] = {name: [] for name in graphs}
@@ -247,7 +219,4 @@ def report(device: torch.device | str) -> None:
         rows = [chain.measure(FORMS, tokens) for chain in chains for tokens in (1, 8, 32, 128, 512)]
     print("Microseconds that a boundary adds between matmuls, by tokens in the batch:")
     print(*tabulate(rows), sep="\n")
-    print("plain: no mHC, torch's add and RMSNorm; fused: post_pre; side: with side_stream=;")
-    print(
-        "in_place: with out=residual too; split: post_collapse, and coefficients on a side stream"
-    )
+    print("plain: no mHC, torch's add and RMSNorm; fused: post_pre; side: with side_stream=")

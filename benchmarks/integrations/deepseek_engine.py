@@ -1,11 +1,7 @@
-"""A random DeepSeek model in vLLM's engine, in this process, and what is measured on it."""
+"""What is measured on a random DeepSeek model in vLLM's engine, in this process."""
 
-import importlib
 import itertools
-import json
-import random
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,67 +10,18 @@ from typing import Any
 import torch
 
 from benchmarks.integrations import step_trace
-from benchmarks.integrations.deepseek_models import MODELS, VOCABULARY, register_random_loader
+from benchmarks.models.deepseek import MODELS
+from benchmarks.models.deepseek_vllm import BATCHES, PREFILL, greedy, prompt, start_vllm
 from benchmarks.timing import tiny_kernel_us
 
-BATCHES = (1, 8, 32, 128)
-PREFILL = 4096
 CONTEXT = 2048  # enough to fill the indexer's top 512
 REPLAYS = 20
-
-SETTINGS = {
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-    "TORCH_COMPILE_DISABLE": "1",  # used only to load FP8 weights
-}
-OPTIONS = {
-    "load_format": "random",
-    "skip_tokenizer_init": True,
-    "tokenizer_mode": "hf",
-    "kernel_config": {"enable_jit_warmup": False},  # of shapes that never run here
-    "language_model_only": True,
-    "enable_prefix_caching": False,
-    "swa_bounded_replay": False,  # or V4.1's last layers would skip most of a prefill
-    "max_num_seqs": max(BATCHES),
-    "max_num_batched_tokens": PREFILL,
-    # A fixed size, since vLLM cannot measure free memory while other engines start.
-    "kv_cache_memory_bytes": 2**31,
-    "gpu_memory_utilization": 0.05,
-    "compilation_config": {
-        "mode": 0,
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-        "decode_cudagraph_capture_request_sizes": list(BATCHES),
-    },
-}
-
-
-def prompt(seed: int, length: int) -> dict[str, list[int]]:
-    return {"prompt_token_ids": random.Random(seed).choices(range(VOCABULARY), k=length)}
-
-
-def greedy(**options: Any) -> Any:
-    from vllm import SamplingParams
-
-    return SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
-
-
-def _start_vllm(config: dict[str, Any]) -> Any:
-    import vllm.plugins
-
-    vllm.plugins.load_general_plugins()  # before any model is imported, as in vLLM
-    register_random_loader()
-    # The class that vLLM would choose. Named here, it is not inspected in a further process.
-    [name] = config["architectures"]
-    module = importlib.import_module(f"vllm.models.{config['model_type']}")
-    vllm.ModelRegistry.register_model(name, getattr(module, name))
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return vllm.LLM(folder, **OPTIONS)
 
 
 class Engine:
     def __init__(self, model: str) -> None:
         started = time.perf_counter()
-        self.llm = _start_vllm(MODELS[model])
+        self.llm = start_vllm(MODELS[model])
         [self.runner] = self.llm.collective_rpc(lambda worker: worker.model_runner)
         self._prefill()
         self.start_s = time.perf_counter() - started

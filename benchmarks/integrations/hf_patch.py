@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.integrations.hf_models import MODELS, VOCABULARY, make_model, relative_error
+from benchmarks.models.hf import MODELS, VOCABULARY, make_model, relative_error
 from benchmarks.timing import machine
 from slotmap.integrations.transformers import patch
 

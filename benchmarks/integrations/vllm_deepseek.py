@@ -20,9 +20,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.integrations.deepseek_engine import BATCHES, SETTINGS, Engine
-from benchmarks.integrations.deepseek_models import MODELS
-from benchmarks.integrations.engine_process import EngineFailed, EngineProcess, read_tally
+from benchmarks.integrations.deepseek_engine import Engine
+from benchmarks.models.deepseek import MODELS
+from benchmarks.models.deepseek_vllm import BATCHES, SETTINGS
+from benchmarks.models.engine_process import EngineFailed, EngineProcess, read_tally
 from benchmarks.timing import machine
 
 SIDES = ("vllm", "slotmap")

@@ -20,12 +20,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks.integrations.engine_process import EngineFailed, EngineProcess
+from benchmarks.models.engine_process import EngineFailed, EngineProcess
+from benchmarks.models.llama import VOCABULARY, save_llama
 from benchmarks.timing import machine
 
-VOCABULARY = 256  # small, so that n-grams recur
 NEW_TOKENS = 96
 ROUNDS = 7
 
@@ -60,19 +58,6 @@ SCENARIOS = {
         },
     ),
 }
-
-
-def save_llama(folder: Path, **fields: Any) -> None:
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig.from_dict(
-        {"vocab_size": VOCABULARY, "hidden_size": 512, "intermediate_size": 1024}
-        | {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
-        | {"initializer_range": 0.1}
-        | fields
-    )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
 class Engine:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.mhc.chain --out benchmarks/results/chain.json
 
-`slotmap/_chain.py` describes the chain, and has the forms that need no peer.
+`slotmap/_chain.py` describes the chain.
 
     plain       no mHC: torch's add, and then its RMSNorm
     plain_vllm  no mHC: vLLM's fused add and RMSNorm, which is the goal
@@ -31,8 +31,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.mhc import sglang_peer, vllm_peer
+from benchmarks.mhc.forms import FORMS, suiting
 from benchmarks.timing import machine
-from slotmap._chain import FORMS, V4, V41, Chain, Form, Model, Row, tabulate
+from slotmap._chain import V4, V41, Chain, Form, Model, Row, tabulate
 
 MODELS = (V4, V4._replace(hidden=7168), V41)
 TOKENS = (1, 8, 32, 64, 128, 256, 512, 4096)
@@ -63,7 +64,7 @@ def forms_of(peers: Sequence[str]) -> Iterator[dict[str, Form]]:
     with contextlib.ExitStack() as stack, torch.inference_mode():
         forms = vllm_peer.forms() if "vllm" in peers else {}
         if "sglang" in peers:
-            from tests.integrations.sglang.source import with_real_kernels
+            from benchmarks.models.sglang_source import with_real_kernels
 
             stack.enter_context(with_real_kernels())
             forms["sglang"] = Form(sglang_peer.boundary)
@@ -73,8 +74,8 @@ def forms_of(peers: Sequence[str]) -> Iterator[dict[str, Form]]:
 def _compile(peer: str, model: Model, sizes: Sequence[int]) -> None:
     with forms_of([peer]) as forms:
         chain = Chain(model)
-        for form, tokens in itertools.product(forms.values(), sizes):
-            if form.is_mhc and form.suits(model):
+        for form, tokens in itertools.product(suiting(model, forms).values(), sizes):
+            if form.is_mhc:
                 chain.run(form.boundary, *chain.make_inputs(tokens))
 
 
@@ -126,7 +127,8 @@ def main() -> None:
     results = {"machine": machine(), "rows": rows}
     with forms_of(peers) as theirs:
         for chain in map(Chain, MODELS):
-            rows += [chain.measure(theirs | FORMS, tokens) for tokens in args.tokens]
+            forms = suiting(chain.model, theirs | FORMS)
+            rows += [chain.measure(forms, tokens) for tokens in args.tokens]
             if args.out:
                 args.out.write_text(json.dumps(results, indent=1) + "\n")
     print("Microseconds that a boundary adds, by tokens:\n", *tabulate(rows), sep="\n")

@@ -20,7 +20,7 @@ _DECODE = SimpleNamespace(forward_mode=SimpleNamespace(is_decode=lambda: True))
 
 
 def boundary(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    """SGLang's modules must be importable: see `tests.integrations.sglang.source`."""
+    """SGLang's modules must be importable: see `benchmarks.models.sglang_source`."""
     if state.pre_mix is not None:
         return _as_v41_runs(x, state, weights, side)
     residual, post, comb, layer_input = importlib.import_module(_KERNELS).mhc_fused_post_pre(

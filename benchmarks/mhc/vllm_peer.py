@@ -22,7 +22,7 @@ _CONSTANTS = (
 def forms() -> dict[str, Form]:
     found = {"plain_vllm": Form(plain, is_mhc=False), "vllm": Form(on_one_stream)}
     if importlib.util.find_spec("cutlass"):
-        found["vllm_side"] = Form(as_v41_runs, needs_carried_mix=True)
+        found["vllm_side"] = Form(as_v41_runs)
     return found
 
 

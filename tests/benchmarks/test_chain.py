@@ -7,8 +7,9 @@ import torch
 
 from benchmarks.mhc import chain as benchmark
 from benchmarks.mhc import sglang_peer, vllm_peer
+from benchmarks.mhc.forms import FORMS, suiting
 from slotmap import _chain, reference
-from slotmap._chain import FORMS, Chain, Form, Model
+from slotmap._chain import Chain, Form, Model
 from tests.integrations.sglang import source as sglang_source
 from tests.integrations.vllm import source as vllm_source
 from tests.support.late_streams import POOLED_STREAMS, late_streams
@@ -33,7 +34,7 @@ def measure(monkeypatch):
 
     monkeypatch.setattr(_chain, "_capture", capture)
     monkeypatch.setattr(_chain, "replay_us", float)
-    return lambda model, forms: Chain(model, "cpu").measure(forms, 9)
+    return lambda model, forms: Chain(model, "cpu").measure(suiting(model, forms), 9)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_vllms_forms_pass_the_right_arguments(model, measure):
     """Through vLLM's dispatch, with the plugin's functions in place of its kernels."""
     forms = {
         "vllm": Form(vllm_peer.on_one_stream),
-        "vllm_side": Form(vllm_peer.as_v41_runs, needs_carried_mix=True),
+        "vllm_side": Form(vllm_peer.as_v41_runs),
     }
     vllm_peer._v41_ops.cache_clear()
     with vllm_source.imported("mhc"):
@@ -158,4 +159,4 @@ def test_the_report_has_a_line_for_each_model_and_form(capsys):
     _chain.report(torch.device("cuda"))
     lines = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| V4" in line]
     forms = " ".join(cells[2].strip() for cells in lines)
-    assert forms == "plain fused side in_place plain fused split side in_place"
+    assert forms == "plain fused side plain fused side"

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from benchmarks.integrations import step_trace, vllm_deepseek
-from benchmarks.integrations.deepseek_models import randomize
-from benchmarks.integrations.engine_process import EngineFailed, EngineProcess
+from benchmarks.models.deepseek import randomize
+from benchmarks.models.engine_process import EngineFailed, EngineProcess
 
 TALLY = (
     "slotmap agrees with vLLM in 15 calls of real requests (BlockTables.compute_slot_mappings 3, "

@@ -1,11 +1,27 @@
 import sys
+from unittest import mock
 
 import pytest
 
+from slotmap.integrations import _source
 from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._engine import Engine
 from slotmap.integrations._source import Source
 from tests.integrations import toy
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _parse_each_text_once():
+    """Each test activates a plugin anew, and would spend most of its time parsing the engine."""
+    parse, modules = _source.Module, {}
+
+    def module(name, file):
+        if (key := (name, file.name, file.read_bytes())) not in modules:
+            modules[key] = parse(name, file)
+        return modules[key]
+
+    with mock.patch.object(_source, "Module", module):
+        yield
 
 
 @pytest.fixture

@@ -150,7 +150,7 @@ def run_modules(modules, x, gain):
 
 def names_in_patched_pickles():
     """Such a pickle opens under one transformers only, so we store what it needs of ours."""
-    from benchmarks.integrations.hf_models import MODELS, make_model
+    from benchmarks.models.hf import MODELS, make_model
     from slotmap.integrations.transformers import patch
 
     names = set()

@@ -132,7 +132,7 @@ def test_state_dicts_load_whole(folder, device):
 @releases(holding="patched_names.json")
 def test_a_pickled_patched_model_finds_its_names_and_comes_back_patched(folder):
     """It calls the one name with transformers' class, and fills the result with the state."""
-    from benchmarks.integrations.hf_models import make_model
+    from benchmarks.models.hf import make_model
     from slotmap.integrations.transformers import patch
 
     (name,) = json.loads((folder / "patched_names.json").read_text())

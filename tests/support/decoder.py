@@ -1,76 +1,9 @@
-"""What the tests of an engine's decoder layers share: one-line sublayers, weights and a measure."""
-
-from types import SimpleNamespace
+"""What the tests of an engine's decoder layers share: weights, a measure and a record of calls."""
 
 import torch
 
+from benchmarks.models.stand_ins import RMSNorm
 from slotmap import mhc, reference
-from tests.support.published_source import Stub
-
-
-def attention(x):
-    return x.roll(1, -1)
-
-
-def feed_forward(x):
-    return x.flip(-1)
-
-
-class Settings(SimpleNamespace):
-    """Whatever is not given is off."""
-
-    def __getattr__(self, name):
-        return getattr(Stub(), name)
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    cast_x_before_out_mul = False
-    variance_size_override = None
-    variance_epsilon = property(lambda self: self.eps)
-
-    def __init__(self, hidden_size, eps):
-        super().__init__(hidden_size, eps, dtype=torch.bfloat16)
-
-
-class Linear(torch.nn.Linear):
-    def __init__(self, input_size, output_size, bias, params_dtype, prefix):
-        super().__init__(input_size, output_size, bias, dtype=params_dtype)
-
-    def forward(self, x):
-        return super().forward(x), None
-
-
-class Sublayer(torch.nn.Module):
-    """Takes any arguments, applies `compute` to the activations among them, and has no features."""
-
-    tp_size = attn_tp_size = 1
-
-    def __init__(self, *args, **kwargs):
-        super().__init__()
-        self.wo_b, self.out_norm = Settings(), None
-
-    def __getattr__(self, name):
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(Stub(), name)
-
-    def forward(self, *args, apply_out_norm=False, **kwargs):
-        tensors = filter(torch.is_tensor, (*args, *kwargs.values()))
-        y = self.compute(next(tensor for tensor in tensors if tensor.is_floating_point()))
-        return self.out_norm(y) if apply_out_norm and self.out_norm else y
-
-
-class Attention(Sublayer):
-    compute = staticmethod(attention)
-
-
-class FeedForward(Sublayer):
-    compute = staticmethod(feed_forward)
-
-
-class Experts(Sublayer):
-    compute = staticmethod(feed_forward)
 
 
 @torch.no_grad()

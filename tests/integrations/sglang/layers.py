@@ -7,8 +7,10 @@ import importlib
 
 import torch
 
-from tests.integrations.sglang.source import BOUNDARIES, kernels, model
-from tests.support.decoder import Attention, FeedForward, RMSNorm, Settings, randomize
+from benchmarks.models.sglang_source import BOUNDARIES
+from benchmarks.models.stand_ins import Attention, FeedForward, RMSNorm, Settings
+from tests.integrations.sglang.source import kernels, model
+from tests.support.decoder import randomize
 
 STREAMS = 4
 DEPTH = 2

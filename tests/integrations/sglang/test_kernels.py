@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.integrations.sglang import source
-from tests.integrations.sglang.source import REPLACED, kernels, model
-from tests.support.decoder import RMSNorm, assert_near, randomize
+from benchmarks.models.sglang_source import REPLACED, with_real_kernels, with_triton
+from benchmarks.models.stand_ins import RMSNorm
+from tests.integrations.sglang.source import kernels, model
+from tests.support.decoder import assert_near, randomize
 
 OURS = {name: row for rows in REPLACED.values() for name, row in rows.items()}
 # Large and unlike, so that one in the wrong place shows.
@@ -24,14 +25,14 @@ def triton_device(device):
     if (device.type == "cpu") != (os.environ.get("TRITON_INTERPRET") == "1"):
         pytest.skip("Triton runs on the CPU with TRITON_INTERPRET=1, and on a GPU without")
     pytest.importorskip("triton")
-    with source.with_triton(), torch.inference_mode():
+    with with_triton(), torch.inference_mode():
         yield device
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request):
     pytest.importorskip("tilelang")
-    with source.with_real_kernels(), torch.inference_mode():
+    with with_real_kernels(), torch.inference_mode():
         yield torch.device(request.param)
 
 

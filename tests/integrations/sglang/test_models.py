@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 
+from benchmarks.models.sglang_source import ALLOCATOR
 from tests.integrations.sglang import layers, source
 from tests.integrations.sglang.source import kernels, model
 from tests.support.decoder import assert_near, record_calls
@@ -126,7 +127,7 @@ def test_the_layer_input_is_made_in_the_all_reduces_pool(monkeypatch):
         calls.append(")")
 
     with source.with_plugin():
-        importlib.import_module(source.ALLOCATOR).use_symmetric_memory = pool
+        importlib.import_module(ALLOCATOR).use_symmetric_memory = pool
         layers.Glm(HIDDEN)(embedding())
     assert " ".join(calls) == "( pre ) ( post_pre ) post ( pre ) ( post_pre ) post"
 

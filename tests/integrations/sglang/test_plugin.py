@@ -6,12 +6,20 @@ import sys
 
 import pytest
 
+from benchmarks.models.sglang_source import (
+    KERNELS,
+    LOADER,
+    MODELS,
+    REPLACED,
+    SGLANG,
+    TARGETS,
+    on_one_rank,
+)
 from slotmap.integrations._patching import find_mismatches
 from slotmap.integrations._source import Source
 from slotmap.integrations.sglang import _mhc_v4
 from tests.integrations.sglang import source
-from tests.integrations.sglang.source import KERNELS, MODELS, REPLACED, SGLANG, TARGETS
-from tests.support.published_source import assert_swapped
+from tests.support.published_source import assert_swapped, copy_with_edit
 
 
 @pytest.fixture
@@ -24,8 +32,8 @@ def load_plugins(monkeypatch):
         loader.load_plugins()
 
     monkeypatch.delenv("SLOTMAP_ALLOW_UNTESTED", raising=False)
-    with source.on_one_rank():
-        loader = importlib.import_module(source.LOADER)
+    with on_one_rank():
+        loader = importlib.import_module(LOADER)
         yield load_plugins
 
 
@@ -65,7 +73,7 @@ def test_every_target_is_swapped_and_none_is_imported_early(load_plugins):
 def test_another_plugins_hook_wraps_our_replacement(load_plugins, monkeypatch):
     ours = _mhc_v4.post
     monkeypatch.setattr(_mhc_v4, "post", ours)  # SGLang puts a hook in every module, ours too
-    hooks = importlib.import_module(f"{source.LOADER}.hook_registry")
+    hooks = importlib.import_module(f"{LOADER}.hook_registry")
     hooks.HookRegistry.register(
         f"{KERNELS}.mhc.mhc_post", lambda inner: inner, hooks.HookType.AROUND
     )
@@ -111,7 +119,7 @@ def test_another_version_with_the_same_code_is_accepted(load_plugins):
 def test_a_changed_source_stops_sglang_and_nothing_is_swapped(
     module, old, new, message, load_plugins, tmp_path
 ):
-    SGLANG.copy_with_edit(tmp_path, module, old, new)
+    copy_with_edit(SGLANG, tmp_path, module, old, new)
     with pytest.raises(SystemExit, match=message):
         load_plugins()
     assert source.kernels().mhc_post is not _mhc_v4.post

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from benchmarks.models.sglang_source import BLACKWELL
+from benchmarks.models.stand_ins import Settings
 from slotmap import mhc, reference
 from slotmap.integrations.sglang import _mhc_v41
 from tests.integrations.sglang import layers, source
 from tests.integrations.sglang.source import kernels, model
-from tests.support.decoder import Settings, assert_near, record_calls
+from tests.support.decoder import assert_near, record_calls
 from tests.support.late_streams import late_streams
 
 HIDDEN = 5120  # the only width that SGLang fuses
@@ -33,7 +35,7 @@ def test_the_mixes_take_the_side_stream_when_sglang_has_one(
 
 @pytest.fixture
 def layer():
-    with source.with_plugin(source.BLACKWELL), torch.no_grad():
+    with source.with_plugin(BLACKWELL), torch.no_grad():
         yield layers.DeepSeekV41(HIDDEN).layers[0]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from benchmarks.integrations.hf_models import MODELS
+from benchmarks.models.hf import MODELS
 from slotmap.integrations.transformers import patch
 from tests.integrations.transformers.twins import (
     APART,

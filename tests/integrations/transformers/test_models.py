@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_map_only
 
-from benchmarks.integrations.hf_models import MODELS, make_model, relative_error
+from benchmarks.models.hf import MODELS, make_model, relative_error
 from tests.integrations.transformers.twins import (
     APART,
     JOINED,

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.integrations.hf_models import make_model
+from benchmarks.models.hf import make_model
 from slotmap import mhc
 from slotmap.integrations.transformers import patch
 from tests.integrations.transformers.twins import (

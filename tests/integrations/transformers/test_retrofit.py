@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.integrations.hf_models import relative_error
+from benchmarks.models.hf import relative_error
 from slotmap import mhc
 from tests.integrations.transformers.twins import assert_near, enable_checkpointing, train_step
 from tests.package.test_docs import ROOT, examples

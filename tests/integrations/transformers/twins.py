@@ -8,7 +8,7 @@ from functools import lru_cache
 import pytest
 import torch
 
-from benchmarks.integrations.hf_models import MODELS, VOCABULARY, make_model, relative_error
+from benchmarks.models.hf import MODELS, VOCABULARY, make_model, relative_error
 from slotmap import mhc
 from slotmap.integrations.transformers import patch
 

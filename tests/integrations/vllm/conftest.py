@@ -3,11 +3,11 @@ import importlib
 import pytest
 import torch
 
+from benchmarks.models.stand_ins import attention
 from slotmap import mhc
 from tests.integrations.vllm import layers
 from tests.integrations.vllm.layers import HIDDEN, ODD_CONFIG
 from tests.integrations.vllm.source import V41_MODEL, V41_OPS
-from tests.support.decoder import attention
 
 
 @pytest.fixture

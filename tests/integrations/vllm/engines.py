@@ -14,15 +14,15 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.integrations import deepseek_engine
-from benchmarks.integrations.deepseek_engine import greedy, prompt
-from benchmarks.integrations.deepseek_models import MODELS
-from benchmarks.integrations.engine_process import LOCAL, EngineProcess
+from benchmarks.models import deepseek_vllm
+from benchmarks.models.deepseek import MODELS
+from benchmarks.models.deepseek_vllm import greedy, prompt
+from benchmarks.models.engine_process import LOCAL, EngineProcess
 from tests.support.child_process import ENVIRONMENT
 
 START_S = 900
 HOST = "127.0.0.1"
-SETTINGS = deepseek_engine.SETTINGS | LOCAL | {
+SETTINGS = deepseek_vllm.SETTINGS | LOCAL | {
     "VLLM_DP_MASTER_IP": HOST, "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1",
     "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0",
     "NCCL_MAX_NCHANNELS": "2", "NCCL_BUFFSIZE": str(2**24), "VLLM_PP_TRANSPORT": "nccl",
@@ -68,7 +68,7 @@ class Case:
 
     def options(self):
         """Prefix caching, and full and piecewise graphs, are as vLLM has them by default."""
-        options = deepseek_engine.OPTIONS | {
+        options = deepseek_vllm.OPTIONS | {
             "worker_cls": "tests.integrations.vllm.worker.Worker",
             "distributed_executor_backend": "mp" if self.tp * self.pp * self.dp > 1 else "uni",
             "tensor_parallel_size": self.tp, "pipeline_parallel_size": self.pp,

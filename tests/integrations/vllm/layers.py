@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
+from benchmarks.models.stand_ins import attention, feed_forward
 from slotmap import mhc, reference
 from tests.integrations.vllm.source import GLM_MODEL, MOE_OUTPUT, V4_MODEL, V41_MODEL
-from tests.support.decoder import assert_near, attention, feed_forward
+from tests.support.decoder import assert_near
 
 STREAMS = 4
 HIDDEN = 1024

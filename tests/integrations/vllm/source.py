@@ -6,11 +6,11 @@ import enum
 import os
 from unittest import mock
 
+from benchmarks.models.published_source import PublishedSource
+from benchmarks.models.stand_ins import Linear, RMSNorm
 from slotmap.integrations._patching import merged, replaced
 from slotmap.integrations.vllm._plugin import register
 from slotmap.integrations.vllm._targets import PARTS
-from tests.support.decoder import Linear, RMSNorm
-from tests.support.published_source import PublishedSource
 
 V4_MODEL = "vllm.models.deepseek_v4.nvidia.model"
 V41_MODEL = "vllm.models.deepseek_v41.nvidia.model"

@@ -5,16 +5,9 @@ import importlib
 import pytest
 import torch
 
+from benchmarks.models.stand_ins import Attention, FeedForward, RMSNorm, Settings
 from tests.integrations.vllm import source as vllm_source
-from tests.support.decoder import (
-    Attention,
-    FeedForward,
-    RMSNorm,
-    Settings,
-    assert_near,
-    randomize,
-    record_calls,
-)
+from tests.support.decoder import assert_near, randomize, record_calls
 
 pytestmark = pytest.mark.emulate
 

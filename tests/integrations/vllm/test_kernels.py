@@ -5,10 +5,11 @@ import importlib
 import pytest
 import torch
 
+from benchmarks.models.stand_ins import Linear, RMSNorm, Settings
 from slotmap import mhc
 from tests.integrations.vllm import layers
 from tests.integrations.vllm.source import TARGETS, V4_MODEL, V41_MODEL, V41_OPS
-from tests.support.decoder import Linear, RMSNorm, Settings, assert_near, randomize
+from tests.support.decoder import assert_near, randomize
 
 pytestmark = pytest.mark.gpu
 

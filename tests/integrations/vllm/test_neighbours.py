@@ -5,9 +5,10 @@ import importlib
 import pytest
 import torch
 
+from benchmarks.models.stand_ins import Settings
 from tests.integrations.vllm import layers
 from tests.integrations.vllm import source as vllm_source
-from tests.support.decoder import Settings, record_calls
+from tests.support.decoder import record_calls
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from slotmap.integrations.vllm import BlockTables, _mhc_v4
 from slotmap.integrations.vllm._plugin import register
 from tests.integrations.vllm import source as vllm_source
 from tests.integrations.vllm.source import REPLACED, TARGETS, VLLM
-from tests.support.published_source import assert_swapped
+from tests.support.published_source import assert_swapped, copy_with_edit
 
 TABLES = "vllm.v1.worker.gpu.block_table"
 OPS = "vllm.model_executor.layers.mhc"
@@ -107,8 +107,8 @@ def test_a_nightly_with_the_same_code_is_accepted(switch):
 
 def test_a_changed_kernel_stops_its_part_alone(switch, tmp_path, monkeypatch):
     kernels = "vllm.model_executor.kernels.mhc.tilelang_kernels"
-    VLLM.copy_with_edit(
-        tmp_path, kernels, "T.serial(sinkhorn_repeat - 1)", "T.serial(sinkhorn_repeat - 2)"
+    copy_with_edit(
+        VLLM, tmp_path, kernels, "T.serial(sinkhorn_repeat - 1)", "T.serial(sinkhorn_repeat - 2)"
     )
     message = rf"changed: {kernels}\.mhc_pre_big_fuse.* SLOTMAP_VLLM=block_tables would still work"
     with pytest.raises(RuntimeError, match=message):
@@ -143,7 +143,7 @@ def test_a_changed_kernel_stops_its_part_alone(switch, tmp_path, monkeypatch):
 def test_a_changed_source_is_refused_and_nothing_is_swapped(
     module, old, new, message, switch, tmp_path
 ):
-    VLLM.copy_with_edit(tmp_path, module, old, new)
+    copy_with_edit(VLLM, tmp_path, module, old, new)
     with pytest.raises(RuntimeError, match=message):
         switch("1")
     assert live_parts() == []

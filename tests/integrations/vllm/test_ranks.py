@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.integrations.engine_process import EngineFailed, read_tally
+from benchmarks.models.engine_process import EngineFailed, read_tally
 from tests.integrations.vllm.engines import Case, on_workers, running, serve
 
 pytestmark = pytest.mark.gpu

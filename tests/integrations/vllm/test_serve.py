@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.integrations import deepseek_models, vllm_engine
+from benchmarks.models import deepseek, llama
 from tests.integrations.vllm.engines import HOST, SETTINGS, START_S, Case, free_port
 
 pytestmark = pytest.mark.gpu
@@ -98,8 +98,8 @@ def complete(address, prompt, max_tokens):
 
 
 def test_a_request_over_http_gets_the_same_tokens(tmp_path):
-    vllm_engine.save_llama(model := tmp_path / "model")
-    save_tokenizer(model, vllm_engine.VOCABULARY)
+    llama.save_llama(model := tmp_path / "model")
+    save_tokenizer(model, llama.VOCABULARY)
     tokens, live, compiled_slots = {}, {}, {}
     for setting in "01":
         log, cache = tmp_path / f"{setting}.log", tmp_path / setting
@@ -123,10 +123,10 @@ def test_nothing_that_we_replace_compiles_after_the_warm_up(case, tmp_path):
     def request(seed):
         """Eleven at once over eight rows: prefills of odd lengths join decodes, in odd batches."""
         draw = random.Random(seed)
-        prompt = prefix + draw.choices(range(deepseek_models.VOCABULARY), k=draw.randrange(1, 700))
+        prompt = prefix + draw.choices(range(deepseek.VOCABULARY), k=draw.randrange(1, 700))
         assert len(complete(address, prompt, 3 + 2 * seed)) == 3 + 2 * seed
 
-    save_tokenizer(model := case.save(tmp_path / "model"), deepseek_models.VOCABULARY)
+    save_tokenizer(model := case.save(tmp_path / "model"), deepseek.VOCABULARY)
     options = case.options() | {"kernel_config": {"enable_jit_warmup": True}}
     options |= {"skip_tokenizer_init": False, "jit_monitor_mode": "warn"}
     log, prefix = tmp_path / "0.log", list(range(600))

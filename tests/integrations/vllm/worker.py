@@ -12,7 +12,7 @@ from vllm.model_executor.warmup import kernel_warmup
 from vllm.platforms.interface import Platform
 from vllm.v1.worker import gpu_worker
 
-from benchmarks.integrations.deepseek_models import register_random_loader
+from benchmarks.models.deepseek import register_random_loader
 from slotmap import mhc, reference
 from slotmap.integrations.vllm import BlockTables
 from slotmap.integrations.vllm._plugin import register
