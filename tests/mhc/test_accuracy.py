@@ -1,12 +1,13 @@
 """Every op against fp64, and small examples whose results are known."""
 
 import itertools
-import math
 
 import pytest
 import torch
 
 from slotmap import mhc, reference
+from tests.mhc import scalar
+from tests.mhc.calls import FORMS, make_call
 from tests.mhc.cases import (
     COEFFICIENT_TOLERANCE,
     DTYPES,
@@ -21,6 +22,7 @@ from tests.mhc.cases import (
     make_case,
     small,
 )
+from tests.support.gpu import GPU
 
 emulate = pytest.mark.emulate
 
@@ -41,6 +43,17 @@ def check_family(case):
                 getattr(mhc, op)(case.residual, *args, norm_weight=gain),
                 exact(op, case.residual, *args, norm_weight=gain),
             )
+
+
+def test_the_cpu_passes_every_argument_to_the_reference():
+    """test_reference.py checks the maths."""
+    case = make_case(9, 77, 3, device="cpu", weight_dtype=torch.float16)
+    check_family(case)
+    check_family(case.without_comb())
+    for form in FORMS:
+        op, arguments = make_call(form, "cpu")
+        got, expected = (getattr(module, op)(**arguments) for module in (mhc, reference))
+        assert_same_bits(got, expected)
 
 
 @pytest.fixture
@@ -72,17 +85,19 @@ def test_other_widths(mhc_gpu, hidden):
     check_family(make_case(43, hidden))
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("n", range(1, 9))
-def test_stream_counts_and_dtypes(device, n, dtype):
+def test_stream_counts_and_dtypes(n, dtype):
     for hidden in (77, 1032):
-        check_family(make_case(9, hidden, n, dtype, device))
+        check_family(make_case(9, hidden, n, dtype, GPU))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("hidden", [small(1), small(3), 65535])
-def test_extreme_widths(device, hidden):
-    case = make_case(3, hidden, 8, torch.float32, device)
+def test_extreme_widths(hidden):
+    case = make_case(3, hidden, 8, torch.float32, GPU)
     case.residual.abs_()  # a relative error means nothing where a one-column sum cancels
     case.x.abs_()
     check_family(case)
@@ -90,8 +105,8 @@ def test_extreme_widths(device, hidden):
 
 @pytest.mark.parametrize("weight_dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [small(100), small(256), 4096])
-def test_weight_dtypes(mhc_device, weight_dtype, hidden):
-    case = make_case(9, hidden, device=mhc_device, weight_dtype=weight_dtype)
+def test_weight_dtypes(mhc_gpu, weight_dtype, hidden):
+    case = make_case(9, hidden, device=mhc_gpu, weight_dtype=weight_dtype)
     case.gain = case.gain.to(weight_dtype)
     check_family(case)
 
@@ -134,9 +149,9 @@ def test_post_and_collapse_in_every_dtype(poisoned_outputs, tokens, hidden, dtyp
 )
 @pytest.mark.parametrize("n", [3, 4, 5])
 @emulate
-def test_config_values(mhc_device, n, config):
-    case = make_case(9, 128, n, device=mhc_device)
-    if mhc_device.type == "cuda":
+def test_config_values(mhc_gpu, n, config):
+    case = make_case(9, 128, n, device=mhc_gpu)
+    if mhc_gpu.type == "cuda":  # and not the emulator
         torch.cuda.synchronize()  # the promise of static_weights
     check_post_pre(case, config=config)
 
@@ -173,15 +188,6 @@ def test_a_column_that_underflows_is_not_taken_for_zero(mhc_device, n, depth, co
     torch.testing.assert_close(comb, torch.full_like(comb, 1 / n), rtol=0, atol=1e-5)
 
 
-def comb_by_hand(logits, config):
-    """In Python's own floats, for one token."""
-    rows = [[math.exp(min(max(v, config.comb_min), config.comb_max)) for v in r] for r in logits]
-    lines = [[v / sum(row) + config.softmax_eps for v in row] for row in rows]
-    for _ in range(2 * config.sinkhorn_iters - 1):
-        lines = [[v / (sum(c) + config.sinkhorn_eps) for v in c] for c in zip(*lines, strict=True)]
-    return lines if config.transpose_comb else list(zip(*lines, strict=True))
-
-
 @emulate
 @pytest.mark.parametrize(
     "config",
@@ -197,18 +203,18 @@ def test_the_clamp_and_the_softmaxs_epsilon_are_those_worked_by_hand(mhc_device,
     case.fn.zero_()
     for spread in (5, 5, 20, 20):
         logits = case.base[8:].normal_(std=spread).view(4, 4).tolist()
-        expected = torch.tensor(comb_by_hand(logits, config))
+        expected = torch.tensor(scalar.comb(logits, config))
         got = case.pre(config=config).comb_mix[0].cpu()
         torch.testing.assert_close(got, expected, rtol=0, atol=COEFFICIENT_TOLERANCE)
 
 
 @emulate
 @pytest.mark.parametrize("size", [1, 30, 1000])
-def test_the_error_of_a_mix_grows_no_faster_than_its_weights(mhc_device, size):
+def test_the_error_of_a_mix_grows_no_faster_than_its_weights(mhc_gpu, size):
     """Equal streams, as in a first layer, and weights that cancel across them."""
-    case = make_case(9, 1024, device=mhc_device)
+    case = make_case(9, 1024, device=mhc_gpu)
     case.residual = case.x.unsqueeze(1).repeat(1, 4, 1)
-    large = torch.randn(24, 2, 1024, device=mhc_device) * size / 64
+    large = torch.randn(24, 2, 1024, device=mhc_gpu) * size / 64
     case.fn += torch.cat([large, -large], 1).flatten(1)
     bound = COEFFICIENT_TOLERANCE * max(1, case.scale.abs().max() * case.fn.norm(dim=1).max())
     got = mhc.coefficients(case.residual, *case.weights)
@@ -217,8 +223,8 @@ def test_the_error_of_a_mix_grows_no_faster_than_its_weights(mhc_device, size):
 
 
 @pytest.mark.parametrize(("n", "hidden"), [small(4, 128), small(4, 40), small(3, 77), (4, 2816)])
-def test_a_model_without_a_comb(mhc_device, n, hidden):
-    case = make_case(9, hidden, n, device=mhc_device).without_comb()
+def test_a_model_without_a_comb(mhc_gpu, n, hidden):
+    case = make_case(9, hidden, n, device=mhc_gpu).without_comb()
     check_family(case)
     assert case.post_pre().comb_mix is None
     case.post_mix.zero_()
@@ -253,12 +259,12 @@ def test_first_layer_forms_eagerly_and_in_a_graph(mhc_gpu, form):
 
 @pytest.mark.parametrize("size", [1, 50, 3000])
 @emulate
-def test_projection_input_of_any_size(mhc_device, size):
-    case = make_case(5, 64, device=mhc_device)
-    source = torch.randn(5, size, device=mhc_device).bfloat16()
+def test_projection_input_of_any_size(mhc_gpu, size):
+    case = make_case(5, 64, device=mhc_gpu)
+    source = torch.randn(5, size, device=mhc_gpu).bfloat16()
     args = (
         case.residual,
-        torch.randn(24, size, device=mhc_device) / size**0.5,
+        torch.randn(24, size, device=mhc_gpu) / size**0.5,
         case.scale,
         case.base,
     )

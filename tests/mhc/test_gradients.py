@@ -58,14 +58,26 @@ def check(op, arguments, wanted=None, used=None):
         assert (error <= tolerance * size).all(), f"{name} is off by {(error / size).max()}"
 
 
+def test_the_cpu_routes_each_gradient_of_the_reference_to_its_input():
+    """test_reference.py checks the maths."""
+    for form in FORMS:
+        op, arguments = make_call(form, "cpu", dtype=torch.bfloat16)
+        check(op, arguments)
+        check(op, arguments, wanted=["residual"], used=[0])
+        check(*make_call(form, "cpu", (0,)))
+    check(*make_call("post_pre-carried", "cpu"), used=[1])  # the weights get None
+
+
+@pytest.mark.gpu
 @emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form(form, dtype, device):
-    check(*make_call(form, device, (3, 7), hidden=136, dtype=dtype))
+def test_every_form(form, dtype):
+    check(*make_call(form, GPU, (3, 7), hidden=136, dtype=dtype))
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", ["post_pre", "post_pre-carried", "pre-first", "head"])
@@ -80,8 +92,8 @@ def test_every_form(form, dtype, device):
         (8, 33, torch.float32),
     ],
 )
-def test_other_shapes(n, hidden, dtype, form, device):
-    check(*make_call(form, device, (35,), n, hidden, dtype))
+def test_other_shapes(n, hidden, dtype, form):
+    check(*make_call(form, GPU, (35,), n, hidden, dtype))
 
 
 @pytest.mark.gpu
@@ -95,6 +107,7 @@ def test_large_calls(tokens, hidden, dtype):
     check(op, arguments | {"pre_mix": "own", "config": mhc.Config()})
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("form", ["post_pre", "head"])
 @pytest.mark.parametrize(
@@ -109,25 +122,27 @@ def test_large_calls(tokens, hidden, dtype):
         replace(CONFIG, rms_eps_outside=True, transpose_comb=True),
     ],
 )
-def test_config_values(config, form, device):
-    op, arguments = make_call(form, device)
+def test_config_values(config, form):
+    op, arguments = make_call(form, GPU)
     arguments["scale"] *= 4  # so that the last rounds still matter
     check(op, arguments | {"config": config})
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize(("n", "hidden"), [(4, 64), (3, 20)])
-def test_a_model_without_a_comb(n, hidden, device):
-    op, arguments = make_call("post_pre", device, n=n, hidden=hidden)
+def test_a_model_without_a_comb(n, hidden):
+    op, arguments = make_call("post_pre", GPU, n=n, hidden=hidden)
     for name, rows in [("fn", 2 * n), ("base", 2 * n), ("scale", 2)]:
         arguments[name] = arguments[name][:rows]
     check(op, arguments | {"comb_mix": None})
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_weights_and_other_layouts(dtype, device):
-    op, arguments = make_call("post_pre-carried", device, hidden=64)
+def test_narrow_weights_and_other_layouts(dtype):
+    op, arguments = make_call("post_pre-carried", GPU, hidden=64)
     for name in ("fn", "scale", "base", "norm_weight"):
         arguments[name] = arguments[name].to(dtype)
     arguments["residual"] = arguments["residual"][:, :1].expand(-1, 4, -1)
@@ -136,39 +151,43 @@ def test_narrow_weights_and_other_layouts(dtype, device):
     check(op, arguments | {"comb_mix": arguments["comb_mix"].mT})
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("form", ["post_pre", "post_pre-carried", "pre-first"])
-def test_each_input_alone(form, device):
-    op, arguments = make_call(form, device, (11,), dtype=torch.bfloat16)
+def test_each_input_alone(form):
+    op, arguments = make_call(form, GPU, (11,), dtype=torch.bfloat16)
     for name, value in arguments.items():
         if torch.is_tensor(value):
             check(op, arguments, wanted=[name])
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("form", ["pre", "post_pre", "post_pre-carried", "pre-first"])
-def test_each_result_alone(form, device):
+def test_each_result_alone(form):
     """What a result does not depend on gets None, and not zeros, which an optimizer would decay."""
-    op, arguments = make_call(form, device)
+    op, arguments = make_call(form, GPU)
     for index in range(len(tensors_of(getattr(mhc, op)(**arguments)))):
         check(op, arguments, used=[index])
 
 
+@pytest.mark.gpu
 @emulate
-def test_an_input_that_the_call_does_not_read(device):
-    _, arguments = make_call("pre-first", device)
+def test_an_input_that_the_call_does_not_read():
+    _, arguments = make_call("pre-first", GPU)
     del arguments["pre_mix"]
     check("coefficients", arguments)
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize(
     ("config", "used"),
     [(mhc.Config(rms_eps=0), [0]), (mhc.Config(rms_eps=0.1, rms_eps_outside=True), None)],
     ids=["no epsilon", "a root without a slope"],
 )
-def test_a_token_of_zeros_has_a_finite_gradient(config, used, device):
-    op, arguments = make_call("pre", device)
+def test_a_token_of_zeros_has_a_finite_gradient(config, used):
+    op, arguments = make_call("pre", GPU)
     arguments["residual"][1] = 0
     check(op, arguments | {"pre_mix": "first", "config": config}, used=used)
 
@@ -186,6 +205,7 @@ def test_with_no_epsilon_a_token_of_zeros_passes_on_no_gradient(form, is_outside
     assert grad[0].any() and not grad[1].any()
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("n", [3, 4])
 @pytest.mark.parametrize(
@@ -199,8 +219,8 @@ def test_with_no_epsilon_a_token_of_zeros_passes_on_no_gradient(form, is_outside
         (120, mhc.Config(softmax_eps=0.0, sinkhorn_iters=50)),
     ],
 )
-def test_a_column_that_underflows(n, depth, config, device):
-    op, arguments = make_call("coefficients", device, n=n)
+def test_a_column_that_underflows(n, depth, config):
+    op, arguments = make_call("coefficients", GPU, n=n)
     arguments["base"][2 * n + 1 :: n] = -depth
     check(op, arguments | {"config": config})
 
@@ -224,10 +244,11 @@ def test_the_gradient_of_fn_does_not_drift_over_many_tokens(dtype):
     assert (got - expected).norm() <= TOLERANCE[torch.float32] * expected.norm()
 
 
+@pytest.mark.gpu
 @emulate
 @pytest.mark.parametrize("form", ["post_pre-carried", "pre-first"])
-def test_no_tokens_give_the_weights_zeros(form, device):
-    check(*make_call(form, device, (0,)))
+def test_no_tokens_give_the_weights_zeros(form):
+    check(*make_call(form, GPU, (0,)))
 
 
 @pytest.mark.gpu
