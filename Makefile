@@ -62,6 +62,10 @@ test-asan: build $(TEST)/installed
 wheels: $(RELEASE)/installed
 	PATH="$(CURDIR)/$(RELEASE)/bin:$$PATH" $(RELEASE)/bin/python .ci/wheels.py $(PYTHONS)
 
+build/engines/fetched: tests/integrations/fetch_sources.sh
+	$< $(@D)
+	touch $@
+
 $(DEMO)/installed: pyproject.toml setup.py CMakeLists.txt \
 		$(shell find csrc -type f) $(shell find slotmap -name '*.py' -o -name '*.pyi')
 	$(PYTHON) -m venv $(DEMO)

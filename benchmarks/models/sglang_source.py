@@ -59,37 +59,35 @@ def on_one_rank(
         **{f"{name}_rank": 0 for name in _SIZES},
         **{f"{name}_group": group for name in _SIZES},
     )
-    return source.imported(
-        {
-            "sglang.srt.runtime_context": {
-                "get_parallel": lambda: parallel,
-                "get_platform": lambda: platform,
-            },
-            f"{MODELS}.deepseek_common.utils": {"_is_cuda": True},
-            "sglang.srt.layers.layernorm": {
-                "RMSNorm": RMSNorm,
-                "exact_rms_norm": lambda x, norm: norm(x),
-            },
-            f"{KERNELS}.mhc_post_combine_norm_decode": {"MAX_ROWS": 2048},
-            "sglang.srt.layers.linear": {"ReplicatedLinear": Linear},
-            "sglang.srt.layers.moe": {
-                "get_moe_a2a_backend": lambda: Settings(is_none=lambda: True),
-            },
-            "sglang.srt.layers.moe.utils": {
-                "is_tbo_enabled": lambda: False,
-                "sum_post_experts_output": lambda x: x,
-                "bound_moe_backends": lambda: Settings(boundary_reduction="ar"),
-            },
-            f"{MODELS}.deepseek_v2": {
-                "MoEOutput": type("MoEOutput", (), {}),
-                "DeepseekV2AttentionMLA": Attention,
-                "DeepseekV2MLP": FeedForward,
-                "DeepseekV2MoE": Experts,
-            },
-            ALLOCATOR: {"use_symmetric_memory": lambda *args, **kwargs: contextlib.nullcontext()},
-        }
-        | dict(values or {})
-    )
+    ours: Values = {
+        "sglang.srt.runtime_context": {
+            "get_parallel": lambda: parallel,
+            "get_platform": lambda: platform,
+        },
+        f"{MODELS}.deepseek_common.utils": {"_is_cuda": True},
+        "sglang.srt.layers.layernorm": {
+            "RMSNorm": RMSNorm,
+            "exact_rms_norm": lambda x, norm: norm(x),
+        },
+        f"{KERNELS}.mhc_post_combine_norm_decode": {"MAX_ROWS": 2048},
+        "sglang.srt.layers.linear": {"ReplicatedLinear": Linear},
+        "sglang.srt.layers.moe": {
+            "get_moe_a2a_backend": lambda: Settings(is_none=lambda: True),
+        },
+        "sglang.srt.layers.moe.utils": {
+            "is_tbo_enabled": lambda: False,
+            "sum_post_experts_output": lambda x: x,
+            "bound_moe_backends": lambda: Settings(boundary_reduction="ar"),
+        },
+        f"{MODELS}.deepseek_v2": {
+            "MoEOutput": type("MoEOutput", (), {}),
+            "DeepseekV2AttentionMLA": Attention,
+            "DeepseekV2MLP": FeedForward,
+            "DeepseekV2MoE": Experts,
+        },
+        ALLOCATOR: {"use_symmetric_memory": lambda *args, **kwargs: contextlib.nullcontext()},
+    }
+    return source.imported({**ours, **(values or {})})
 
 
 _MORE_KERNELS = ("hc_combine_norm", "mhc_post_split_h")

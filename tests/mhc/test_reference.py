@@ -107,11 +107,30 @@ def test_every_form_with_a_norm(form):
     check(*with_a_norm(form))
 
 
+def test_the_mean_is_none_unless_it_is_asked_for():
+    check(*small_call("post_collapse", stream_mean=False))
+
+
+def test_a_mix_with_an_unknown_name_is_refused():
+    with pytest.raises(ValueError, match="must be 'first' or a tensor, got 'own'"):
+        reference.collapse(torch.ones(1, 4, 8), "own")
+
+
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_results_are_packed_and_are_no_views_of_the_residual(place):
+    _, arguments = make_call("pre-first", place)
+    results = reference.pre(**arguments | {"config": mhc.Config(transpose_comb=True)})
+    assert all(result.is_contiguous() for result in results)
+
+
 def test_a_model_without_a_comb():
     op, arguments = small_call("post_pre", comb_mix=None)
     for name, length in [("fn", 6), ("base", 6), ("scale", 2)]:
         arguments[name] = arguments[name][:length]
     check(op, arguments)
+    op, arguments = small_call("post", torch.bfloat16, comb_mix=None)
+    expected = by_loops(op, arguments)["residual"].bfloat16()
+    torch.testing.assert_close(reference.post(**arguments), expected)
 
 
 def with_a_deep_column(depth, config):
@@ -131,7 +150,11 @@ TINY_EPSILONS = [
 
 @pytest.mark.parametrize(("depth", "config"), TINY_EPSILONS)
 def test_epsilons_so_small_that_sinkhorn_runs_in_logarithms(depth, config):
-    check(*with_a_deep_column(depth, config))
+    op, arguments = with_a_deep_column(depth, config)
+    check(op, arguments)
+    in_fp32 = {name: arguments[name].float() for name in ("residual", "fn", "scale", "base")}
+    got = reference.coefficients(**in_fp32, config=config).comb_mix
+    torch.testing.assert_close(got.double(), by_loops(op, arguments)["comb_mix"], rtol=0, atol=2e-5)
 
 
 def test_activations_are_rounded_once_and_before_they_are_read():
