@@ -15,11 +15,12 @@ SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' 
 # The build's requirements stay out of the tests' environment, where torch may pin another CUDA.
 WITH_TOOLS = PYTHONPATH=$(CURDIR)/$(TOOLS) PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" \
 	SLOTMAP_BUILD_DIR=$(BUILD)
-PYTEST = OMP_NUM_THREADS=1 $(CURDIR)/$(TEST)/bin/python -m pytest -q --dist worksteal
+PYTEST = $(CURDIR)/$(TEST)/bin/python -m pytest -q
+PYTEST_ON_EVERY_CORE = OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist worksteal
 # libstdc++ is preloaded so that ASan finds __cxa_throw.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(PYTEST) --capture=sys -n $(JOBS)
+	$(PYTEST_ON_EVERY_CORE) --capture=sys
 # Prints the requirements that pyproject.toml lists under the keys that follow.
 REQUIREMENTS = $(TEST)/bin/python .ci/requirements.py
 
@@ -35,7 +36,7 @@ build: $(TEST)/editable
 
 # Tests that share a GPU would disturb each other, so there they run one at a time.
 test: build $(TEST)/installed
-	$(PYTEST) -n $(if $(wildcard /dev/nvidiactl /dev/dxg),0,$(JOBS)) $(PYTEST_ARGS)
+	$(if $(wildcard /dev/nvidiactl /dev/dxg),$(PYTEST),$(PYTEST_ON_EVERY_CORE)) $(PYTEST_ARGS)
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
