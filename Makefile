@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 PYTEST_ARGS ?=
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
 DEMO := .venv/demo
 TEST := .venv/test
