@@ -5,7 +5,7 @@
 #include "block_table/block_ids.h"
 #include "block_table/ops.h"
 #include "block_table/table.h"
-#include "mhc/bindings.h"
+#include "mhc/op/bindings.h"
 #include "runtime/fast_method.h"
 #include "runtime/fingerprints.h"
 #include "runtime/gil.h"

@@ -1,7 +1,7 @@
 // The launchers of the forward kernels. Each takes a call with at least one token.
 #pragma once
 
-#include "mhc/params.h"
+#include "mhc/common/params.h"
 #include "runtime/gpu.h"
 
 namespace slotmap::mhc {
@@ -34,7 +34,7 @@ inline int count_shares(int tiles, int most) {
 }
 
 // The projection stage, for any shape and GPU.
-namespace projection {
+namespace splitk {
 
 constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows and pieces in an int
 
@@ -72,13 +72,13 @@ enum class Mixes { kElsewhere, kNotLast, kLast };
 void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
                      const StreamGuard& on);
 
-}  // namespace projection
+}  // namespace splitk
 
 // The post and collapse stages, for any shape and GPU.
-namespace elementwise {
+namespace post_collapse {
 void load_kernels();
 void launch(const Params& params, const StreamGuard& on);  // the mix must not be kOwn
-}  // namespace elementwise
+}  // namespace post_collapse
 
 // portable.cpp: any call with a projection, as a chain of the two above.
 namespace portable {
@@ -90,11 +90,11 @@ void launch_with_finish_forked(const Params& params, const Resources& with);
 }  // namespace portable
 
 // Every stage in one launch and one pass over memory.
-namespace hopper {
+namespace sm90_fused {
 // 0 where it cannot run. Loads its machine code.
 int max_clusters(int hidden, const StreamGuard& on);
 bool fits(const Params& params);
 void launch(const Params& params, int max_clusters, const StreamGuard& on);
-}  // namespace hopper
+}  // namespace sm90_fused
 
 }  // namespace slotmap::mhc

@@ -5,76 +5,74 @@
 namespace slotmap::mhc::portable {
 namespace {
 
-using projection::Mixes;
+using splitk::Mixes;
 
 // Runs the post stage, if there is one, and the first half of the projection.
-projection::Partials post_and_project(const Params& params, const Resources& with) {
+splitk::Partials post_and_project(const Params& params, const Resources& with) {
   const int sms = with.on.gpu().num_sms;
-  if (!params.x || projection::can_fuse(params)) {
-    return projection::launch_partials(params, with.scratch, sms, with.on);
+  if (!params.x || splitk::can_fuse(params)) {
+    return splitk::launch_partials(params, with.scratch, sms, with.on);
   }
   Params post = params;
   post.collapse = Collapse::kNone;
-  elementwise::launch(post, with.on);
-  return projection::launch_partials(params.after_post(), with.scratch, sms, with.on);
+  post_collapse::launch(post, with.on);
+  return splitk::launch_partials(params.after_post(), with.scratch, sms, with.on);
 }
 
 bool ends_in_collapse_kernel(const Params& params) {
-  return projection::can_fuse(params) && params.layer_input;
+  return splitk::can_fuse(params) && params.layer_input;
 }
 
 void launch_pass(const Params& params, bool is_last, const Resources& with) {
-  const projection::Partials partials = post_and_project(params, with);
+  const splitk::Partials partials = post_and_project(params, with);
   if (ends_in_collapse_kernel(params)) {
-    return projection::launch_collapse(params, partials, is_last ? Mixes::kLast : Mixes::kNotLast,
-                                       with.on);
+    return splitk::launch_collapse(params, partials, is_last ? Mixes::kLast : Mixes::kNotLast,
+                                   with.on);
   }
   Params rest = params.after_post();
-  projection::launch_finish(rest, partials, is_last && !rest.layer_input, with.on);
+  splitk::launch_finish(rest, partials, is_last && !rest.layer_input, with.on);
   if (!rest.layer_input) return;
   if (rest.collapse == Collapse::kOwn) {
     rest.collapse = Collapse::kCarried;
     rest.pre_mix = rest.new_pre_mix;
   }
-  elementwise::launch(rest, with.on);
+  post_collapse::launch(rest, with.on);
 }
 
 }  // namespace
 
 int64_t scratch_floats(const Params& params) {
-  return ends_in_collapse_kernel(params) ? 0 : projection::scratch_floats(params);
+  return ends_in_collapse_kernel(params) ? 0 : splitk::scratch_floats(params);
 }
 
 void launch(const Params& params, const Resources& with) {
-  const int64_t most =
-      with.scratch ? projection::tokens_per_pass(params) : projection::kMaxPassTokens;
+  const int64_t most = with.scratch ? splitk::tokens_per_pass(params) : splitk::kMaxPassTokens;
   for (int64_t first = 0; first < params.num_tokens; first += most) {
     launch_pass(params.tokens_from(first, most), first + most >= params.num_tokens, with);
   }
 }
 
 bool can_fork(const Params& params) {
-  return params.fn.data && projection::tokens_per_pass(params) == params.num_tokens;
+  return params.fn.data && splitk::tokens_per_pass(params) == params.num_tokens;
 }
 
 void launch_with_projection_forked(const Params& params, const Resources& with) {
   if (!params.x) fork(with.on, *with.side);
-  elementwise::launch(params, with.on);
+  post_collapse::launch(params, with.on);
   if (params.x) fork(with.on, *with.side);
   // Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
   const int sms = params.num_tokens <= 64 ? 32 : 64;
   const Params rest = params.after_post();
-  const auto partials = projection::launch_partials(rest, with.scratch, sms, *with.side);
-  projection::launch_finish(rest, partials, /*is_last=*/true, *with.side);
+  const auto partials = splitk::launch_partials(rest, with.scratch, sms, *with.side);
+  splitk::launch_finish(rest, partials, /*is_last=*/true, *with.side);
 }
 
 void launch_with_finish_forked(const Params& params, const Resources& with) {
   const auto partials = post_and_project(params, with);
   fork(with.on, *with.side);
-  projection::can_fuse(params)
-      ? projection::launch_collapse(params, partials, Mixes::kElsewhere, with.on)
-      : elementwise::launch(params, with.on);
-  projection::launch_finish(params, partials, /*is_last=*/true, *with.side);
+  splitk::can_fuse(params) ? splitk::launch_collapse(params, partials, Mixes::kElsewhere, with.on)
+                           : post_collapse::launch(params, with.on);
+  splitk::launch_finish(params, partials, /*is_last=*/true, *with.side);
 }
 
 }  // namespace slotmap::mhc::portable

@@ -13,7 +13,7 @@ find_path(CUDA_INCLUDE cuda_bf16.h HINTS ${Python_SITELIB}/nvidia/cu13/include
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${csrc}/mhc/*.cu)
-file(GLOB host CONFIGURE_DEPENDS *.cpp ${csrc}/mhc/*.cpp ${csrc}/runtime/*.cpp)
+file(GLOB_RECURSE host CONFIGURE_DEPENDS *.cpp ${csrc}/mhc/*.cpp ${csrc}/runtime/*.cpp)
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/language.h")
 set_source_files_properties(${host} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)

@@ -2,7 +2,7 @@
 #include <dlpack/dlpack.h>
 
 #include "device.h"
-#include "mhc/bindings.h"
+#include "mhc/op/bindings.h"
 
 namespace py = pybind11;
 

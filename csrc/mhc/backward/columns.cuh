@@ -8,7 +8,7 @@
 //   d_residual[i] = sum_j comb[i, j] * d[j]  d_comb_mix[i, j] = sum(residual[i] * d[j])
 #pragma once
 
-#include "mhc/backward/feed.cuh"
+#include "mhc/backward/loader.cuh"
 
 namespace slotmap::mhc::backward {
 

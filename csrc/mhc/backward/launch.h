@@ -5,7 +5,7 @@
 // that it wants. A result with a gradient must depend on each such argument.
 #pragma once
 
-#include "mhc/params.h"
+#include "mhc/common/params.h"
 #include "runtime/gpu.h"
 
 namespace slotmap::mhc::backward {

@@ -1,7 +1,7 @@
 // What the backward kernels are handed, and a thread's place in the activations.
 #pragma once
 
-#include "mhc/tile_product.cuh"
+#include "mhc/common/warp_mma.cuh"
 
 namespace slotmap::mhc::backward {
 

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "mhc/backward/params.cuh"
-#include "mhc/coefficients.cuh"
+#include "mhc/common/coefficients.cuh"
 
 namespace slotmap::mhc::backward {
 

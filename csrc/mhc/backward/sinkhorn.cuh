@@ -6,7 +6,7 @@
 // So no round's matrix is kept, only its divisors.
 #pragma once
 
-#include "mhc/coefficients.cuh"
+#include "mhc/common/coefficients.cuh"
 
 namespace slotmap::mhc::backward {
 

@@ -2,7 +2,7 @@
 // A thread takes one element.
 #pragma once
 
-#include "mhc/order.cuh"
+#include "mhc/common/reduction.cuh"
 
 namespace slotmap::mhc::backward {
 

@@ -1,0 +1,133 @@
+// Every order of summation of the forward pass. None depends on the batch or on a grid, and each
+// kernel follows them, so a token has the same bits whichever kernel it meets.
+//
+// A row is 4, 8 or 16 slices of whole chunks, of which the last may be short or empty. A chunk is
+// 64 columns: 16 leaves of 4, or two steps of 32. A slice's left and right halves are its spans.
+//
+// The RMSNorm's sum of squares
+//   1. A lane sums one leaf of each of a slice's chunks, and adds those from left to right.
+//   2. The slice's 16 lanes add pairwise, and then the slices: sum_of_slices().
+//
+// The projection's statistics, where is_sliced() holds
+//   1. A warp takes a strand: one span of one stream. Its TileProduct adds the steps from left to
+//      right.
+//   2. A span's four strands add pairwise, and then the spans.
+// Any other shape only ever meets segment_kernel, which has an order of its own.
+#pragma once
+
+#include <algorithm>
+
+#include "mhc/common/params.h"
+#include "mhc/common/vectors.cuh"
+
+namespace slotmap::mhc {
+
+constexpr int kLeafColumns = 4;
+constexpr int kLeaves = 16;
+constexpr int kChunkColumns = kLeaves * kLeafColumns;
+constexpr int kMinSlices = 4, kMaxSlices = 16;
+constexpr int kMinSliceChunks = 3;  // a thinner slice takes the Hopper kernel just as long
+
+SLOTMAP_HOST_DEVICE constexpr int log2_slices(int hidden) {
+  return 2 + (hidden > 1280) + (hidden > 2560);
+}
+
+SLOTMAP_HOST_DEVICE constexpr int count_slices(int hidden) { return 1 << log2_slices(hidden); }
+
+SLOTMAP_HOST_DEVICE constexpr int chunks_per_slice(int hidden) {
+  return std::max(((hidden - 1) / kChunkColumns >> log2_slices(hidden)) + 1, +kMinSliceChunks);
+}
+
+// Of a row of whole chunks.
+SLOTMAP_DEVICE int chunks_in_slice(int hidden, int slice) {
+  const int most = chunks_per_slice(hidden);
+  return max(min(hidden / kChunkColumns - slice * most, most), 0);
+}
+
+// The sum over each aligned group of kLanes lanes, neighbours first; or over every kStride-th.
+template <int kLanes, int kStride = 1>
+SLOTMAP_DEVICE float lane_sum(float value) {
+#pragma unroll
+  for (int step = kStride; step < kLanes; step *= 2) {
+    value += __shfl_xor_sync(kFullMask, value, step);
+  }
+  return value;
+}
+
+// Sums side by side.
+SLOTMAP_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+SLOTMAP_DEVICE float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+// The sum of term(first) and the next kCount - 1, in the order of lane_sum().
+template <int kCount, class Term>
+SLOTMAP_DEVICE auto pairwise_sum(Term term, int first = 0) {
+  if constexpr (kCount == 1) {
+    return term(first);
+  } else {
+    return pairwise_sum<kCount / 2>(term, first) +
+           pairwise_sum<kCount / 2>(term, first + kCount / 2);
+  }
+}
+
+// The sum of `count` terms from left to right, with kBatch of their loads in flight together.
+template <int kBatch, class Term>
+SLOTMAP_DEVICE float sum_in_turn(Term term, int count = kBatch) {
+  float sum = 0.f;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
+    Floats<kBatch> terms;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) terms[i] = first + i < count ? term(first + i) : 0.f;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sum += terms[i];
+  }
+  return sum;
+}
+
+class SliceSquares {
+ public:
+  template <class T>
+  static SLOTMAP_DEVICE float of_leaf(const Packed<T, kLeafColumns> leaf) {
+    float sum = 0.f;
+#pragma unroll
+    for (const float value : widen(leaf)) sum = fmaf(value, value, sum);
+    return sum;
+  }
+
+  template <class T>
+  SLOTMAP_DEVICE void add(const Packed<T, kLeafColumns> leaf) {
+    add(of_leaf(leaf));
+  }
+  SLOTMAP_DEVICE void add(float leaf_sum) { sum_ += leaf_sum; }
+  SLOTMAP_DEVICE float total() const { return lane_sum<kLeaves>(sum_); }
+
+ private:
+  float sum_ = 0.f;
+};
+
+SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices) {
+  return pairwise_sum<kMaxSlices / kMinSlices>([&](int group) {
+    const int first = group * kMinSlices;
+    const auto sums = widen(load_up_to<kMinSlices, true>(aligned + first, slices - first));
+    return pairwise_sum<kMinSlices>([&](int slice) { return sums[slice]; });
+  });
+}
+
+// The same, by kMaxSlices / 2 neighbouring lanes together.
+SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices, int lane) {
+  const Floats<2> pair = widen(load_up_to<2, true>(aligned + 2 * lane, slices - 2 * lane));
+  return lane_sum<kMaxSlices / 2>(pair[0] + pair[1]);
+}
+
+constexpr int kMaxSliceChunks = 8;  // more weights than that outgrow an SM's registers
+constexpr int kStepColumns = kChunkColumns / 2;
+constexpr int kMaxSpans = 2 * kMaxSlices;
+
+inline bool is_sliced(const Params& params) {
+  return params.fn.data && !params.projection_input && params.num_streams == kTunedStreams &&
+         params.hidden % kChunkColumns == 0 && chunks_per_slice(params.hidden) <= kMaxSliceChunks;
+}
+
+}  // namespace slotmap::mhc

@@ -1,0 +1,57 @@
+// The backward pass of an op: the gradients that it is given, those that it makes, and the launch.
+#include "mhc/backward/launch.h"
+#include "mhc/op/op.h"
+#include "runtime/gil.h"
+
+namespace slotmap::mhc {
+namespace {
+
+void launch(Call& call, ByOperand<Tensor>& grads) {
+  const Tensor& residual = call.tensors["residual"];
+  const StreamGuard on = current_stream(residual.device());
+  Tensors pointers{};
+  Call::pack_and_bind(call.tensors, call.params);
+  Call::pack_and_bind(grads, pointers);
+  const int64_t floats = backward::scratch_floats(call.params, pointers, on.gpu());
+  const Tensor scratch = residual.new_empty({floats}, DType::kFloat32);
+  const WithoutGil unlocked;
+  backward::launch(call.params, pointers, scratch.data<float>(), on);
+}
+
+}  // namespace
+
+py::list Op::backward(py::handle arguments, py::handle config, py::handle stats,
+                      const std::vector<py::handle>& given, const std::vector<bool>& flags) {
+  if (given.size() != results_.size() || flags.size() != arguments_.size()) {
+    throw py::type_error(concat(name_, ": the backward pass takes ", results_.size(),
+                                " gradients and ", arguments_.size(), " flags"));
+  }
+  Call call(*this, arguments, config);
+  auto& tensors = call.tensors;
+  if (!tensors["residual"].device().is_cuda()) {
+    tensors["residual"].fail("must be on a GPU for the backward kernels, got the CPU");
+  }
+  if (tensors["fn"]) tensors["stats"] = call.read("stats", stats);
+
+  ByOperand<Tensor> grads;
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!given[i].is_none()) grads[results_[i]] = call.read(results_[i], given[i]);
+  }
+  py::list made;
+  for (size_t i = 0; i < flags.size(); ++i) {
+    if (!flags[i]) continue;
+    const Id id = arguments_[i];
+    if (!tensors[id]) throw py::type_error(concat(name_, ": ", id->name, " has no gradient"));
+    grads[id] = tensors[id].new_empty(tensors[id].shape(), tensors[id].dtype());
+    made.append(grads[id].object());
+  }
+
+  if (call.params.num_tokens > 0) {
+    launch(call, grads);
+  } else {
+    for (const py::handle grad : made) grad.attr("zero_")();
+  }
+  return made;
+}
+
+}  // namespace slotmap::mhc

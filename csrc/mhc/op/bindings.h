@@ -1,0 +1,23 @@
+// mHC's names in slotmap._C. The tests' emulator has them too.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include "mhc/op/op.h"
+#include "mhc/plan.h"
+#include "runtime/fast_method.h"
+
+namespace slotmap::mhc {
+
+inline void define_names(py::module_& module) {
+  py::class_<Op> op(module, "MhcOp", py::module_local());
+  op.def(py::init<std::string, std::vector<std::string>, std::vector<std::string>>())
+      .def("check", &Op::check)
+      .def("backward", &Op::backward);
+  FastMethod<&Op::forward>::define(op, "forward");
+  module.def("mhc_load_kernels", &load_kernels);
+  module.def("mhc_last_kernel", &last_kernel);
+  module.def("mhc_force", &force, py::arg("kernel") = "", py::arg("max_clusters") = INT32_MAX);
+}
+
+}  // namespace slotmap::mhc

@@ -1,0 +1,130 @@
+// The forward pass of an op: its results, its streams, and the launch.
+#include <optional>
+#include <utility>
+
+#include "mhc/op/op.h"
+#include "mhc/op/side_stream.h"
+#include "mhc/plan.h"
+#include "runtime/gil.h"
+#include "runtime/streams.h"
+
+namespace slotmap::mhc {
+namespace {
+
+// The kernels can write straight to `out` unless it is strided or shares memory with an input.
+// The residual itself is fine, since no column is written before its last reader has it.
+bool can_write_directly(const Tensor& out, const ByOperand<Tensor>& inputs) {
+  if (!out.is_contiguous() || !out.is_aligned(kAlignment)) return false;
+  for (const Tensor& input : inputs) {
+    const bool is_in_place = &input == &inputs["residual"] && out.is_same_view(input);
+    if (out.may_overlap(input) && !is_in_place) return false;
+  }
+  return true;
+}
+
+cudaStream_t read_stream(const std::string& op, py::handle stream, Device device) {
+  const py::object handle = py::getattr(stream, "cuda_stream", py::none());
+  if (handle.is_none() || stream.attr("device_index").cast<int>() != device.index) {
+    throw py::value_error(concat(op, ": side_stream must be a torch.cuda.Stream on ", device.name(),
+                                 ", got ", std::string(py::repr(stream))));
+  }
+  return reinterpret_cast<cudaStream_t>(handle.cast<uintptr_t>());
+}
+
+void describe(Call& call) {
+  auto& tensors = call.tensors;
+  Params& params = call.params;
+  const bool reads_whole_streams = tensors["x"] || (tensors["fn"] && !tensors["projection_input"]);
+  params.is_broadcast = tensors["residual"].stride(-2) == 0 && !reads_whole_streams;
+  if (params.is_broadcast) tensors["residual"] = tensors["residual"].select(-2, 0);
+  Call::pack_and_bind(tensors, params);
+  for (int id = 0; id < kNumOperands; ++id) {
+    // A copy of ours is still in flight, whatever the caller promised of the original.
+    if (Id(id)->kind == Kind::kWeight && tensors[id].is_copy())
+      params.config.static_weights = false;
+  }
+}
+
+// Keeps what the side stream uses from being handed out again while it does.
+void keep_for_side(const Call& call, const Tensor& scratch, Side work, const StreamGuard& on,
+                   const StreamGuard& side, py::handle side_stream) {
+  std::vector<Tensor> held{scratch};
+  const auto keep = [&](std::initializer_list<Id> ids) {
+    for (const Id id : ids) {
+      const Tensor& tensor = call.tensors[id];
+      if (id->kind == Kind::kWeight && !tensor.is_copy()) {
+        tensor.object().attr("record_stream")(side_stream);  // FSDP frees it whoever holds it
+      } else if (tensor) {
+        held.push_back(tensor);
+      }
+    }
+  };
+  keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
+  if (work == Side::kProjects) keep({"fn", call.params.x ? Id("new_residual") : Id("residual")});
+  hold_until_joined(std::move(held), on, side);
+}
+
+// Returns whether it forked onto `side`, which may be null.
+bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::handle side_stream) {
+  if (call.params.num_tokens == 0) return false;
+  describe(call);
+  call.params.residual_stays_in_l2 = residual_stays_in_l2(call.params, on.gpu());
+  const Kernel& kernel = select_kernel(call.params, on, side != nullptr);
+  Tensor scratch;
+  if (const int64_t floats = kernel.scratch_floats ? kernel.scratch_floats(call.params) : 0) {
+    scratch = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
+  }
+  {
+    const WithoutGil unlocked;  // a launch blocks while the stream's queue is full
+    kernel.launch(call.params, {scratch.data<float>(), on, side});
+  }
+  if (kernel.side == Side::kIdle) return false;
+  keep_for_side(call, scratch, kernel.side, on, *side, side_stream);
+  return true;
+}
+
+}  // namespace
+
+py::object Op::forward(py::handle arguments, py::handle config, py::handle out_object,
+                       py::handle side_stream, py::handle saves_stats) {
+  Call call(*this, arguments, config);
+  auto& tensors = call.tensors;
+  const Device device = tensors["residual"].device();
+  Tensor out;
+  if (!out_object.is_none()) {
+    out = Tensor::output(name_.c_str(), "out", out_object);
+    out.require_dtype({call.params.dtype}).require_device(device);
+    out.require_shape(tensors["residual"].shape());
+  }
+  if (!device.is_cuda()) return py::none();
+  const StreamGuard on = current_stream(device);
+  std::optional<StreamGuard> side;
+  if (!side_stream.is_none()) {
+    // A kernel that started early there would hold an SM that the sublayer wants.
+    side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*is_urgent=*/false);
+  }
+
+  join_earlier_forks(tensors, out, on, side ? &*side : nullptr);  // first: it frees memory
+
+  const bool writes_out = out && can_write_directly(out, tensors);
+  if (writes_out) tensors["new_residual"] = out;
+  const bool has_stats = call.makes["stats"] = saves_stats.ptr() == Py_True;
+  call.make_results();
+
+  // The copy to `out` may overwrite what a side stream still reads, so it gets no work then.
+  const bool copies = out && !writes_out;
+  const bool may_fork = side && side->handle() != on.handle() && !copies;
+  const bool has_forked = launch(call, on, may_fork ? &*side : nullptr, side_stream);
+  if (copies) out.copy_from(std::exchange(tensors["new_residual"], out));
+  if (out) mark_written(py::make_tuple(out_object));
+  // A graph that is being captured may only join a stream that it has forked.
+  if (side && !has_forked && on.is_capturing()) fork(on, *side);
+
+  py::tuple results(results_.size() + has_stats);
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i] = tensors[i < results_.size() ? results_[i] : "stats"].object();
+  }
+  return results;
+}
+
+}  // namespace slotmap::mhc

@@ -1,0 +1,63 @@
+// An mHC op as Python sees it: a choice among three stages, post, projection and collapse.
+#pragma once
+
+#include "mhc/op/operands.h"
+
+namespace slotmap::mhc {
+
+class Op {
+ public:
+  // A row of slotmap/mhc/_ops.py.
+  Op(const std::string& name, const std::vector<std::string>& arguments,
+     const std::vector<std::string>& results);
+
+  // forward.cpp. Returns the results, with None for those not made, and then the statistics if
+  // they are asked for. CPU tensors are only checked, and the result is None.
+  py::object forward(py::handle arguments, py::handle config, py::handle out,
+                     py::handle side_stream, py::handle saves_stats);
+
+  // Refuses what forward() would refuse of these arguments, and runs nothing.
+  void check(py::handle arguments, py::handle config) const;
+
+  // backward.cpp. Takes a gradient or None for each result, and a flag for each argument that
+  // wants one, on which a result with a gradient must depend. Returns those gradients.
+  py::list backward(py::handle arguments, py::handle config, py::handle stats,
+                    const std::vector<py::handle>& grads, const std::vector<bool>& flags);
+
+ private:
+  friend class Call;
+
+  std::string name_;  // "mhc.pre"
+  std::vector<Id> arguments_, results_;
+  ByOperand<bool> makes_{};
+};
+
+// One call of an op: its arguments, checked against each other, and the results made so far.
+class Call {
+ public:
+  Call(const Op& op, py::handle arguments, py::handle config);
+
+  // Reads a tensor that must have the dtype, the device and the shape of row `id`.
+  Tensor read(Id id, py::handle object) const;
+  // Allocates those that have no tensor yet.
+  void make_results();
+
+  // Replaces the tensors that are strided or misaligned by copies, and points at them all.
+  static void pack_and_bind(ByOperand<Tensor>& tensors, Tensors& pointers);
+
+  ByOperand<Tensor> tensors;  // those that are absent convert to false
+  ByOperand<bool> makes;      // the results that the call has
+  Params params{};            // with no pointer set
+
+ private:
+  void read_residual(py::handle object);
+  void read_projection(py::handle projection_input, py::handle fn);
+  Collapse choose_collapse(py::handle pre_mix) const;
+  Tensor read_any_shape(Id id, py::handle object) const;
+  Shape shape_of(Id id) const;
+
+  const char* op_;
+  Shape tokens_;
+};
+
+}  // namespace slotmap::mhc

@@ -1,0 +1,191 @@
+// One thread's share of the post and collapse stages: what it reads, computes and writes.
+#pragma once
+
+#include "mhc/common/outputs.cuh"
+
+namespace slotmap::mhc::post_collapse {
+
+// A kernel's stages are fixed when compiling, since a branch keeps the loads on its two sides from
+// flying together; and it takes four streams, in rows of whole vectors. kAnyCall lifts both limits.
+enum Stage { kPost = 1, kCollapse = 2, kNorm = 4 };
+constexpr int kAnyCall = 0;
+
+struct KernelParams : Params {
+  int64_t first_token;
+  int stages, part_columns;
+  bool evicts_first, prefetches;
+  bool holds_in_shared;  // where loop_kernel's collapse waits for its norm; else in layer_input
+};
+
+// Points at kWidth columns of one token, in every tensor. Grid: (parts of a row, tokens).
+template <class T, int kWidth, int kStages>
+class Cursor {
+ public:
+  static constexpr bool kWhole = kStages != kAnyCall;
+  static constexpr int kStreams = kWhole ? kTunedStreams : kMaxStreams;
+  using Vector = Packed<T, kWidth>;
+  using RawGain = Packed<float, kWidth>;  // the bits as memory holds them, in whichever dtype
+
+  struct Inputs {
+    std::array<Vector, kStreams> streams;
+    Vector x;
+  };
+
+  struct Mixes {
+    PostMixes<kStreams> post;
+    Floats<kStreams> pre;
+  };
+
+  // At `column` of a part that starts at `begin`. A loop needs the fewest registers if all its
+  // threads have one `begin`; without a loop, all that is in `begin` is worked out ahead of time.
+  SLOTMAP_DEVICE Cursor(const KernelParams& params, int begin, int column)
+      : p_(params),
+        load_policy_(ptx::CachePolicy::first_out_if(params.evicts_first)),
+        store_policy_(ptx::CachePolicy::last_out_if(params.residual_stays_in_l2)),
+        token_(params.first_token + blockIdx.y),
+        begin_(begin),
+        in_row_(token_ * params.hidden + begin_),
+        in_streams_(token_ * params.hidden * n() + begin_),
+        column_(column) {}
+
+  SLOTMAP_DEVICE bool has(Stage stage) const { return (kWhole ? kStages : p_.stages) & stage; }
+  SLOTMAP_DEVICE int part_size() const { return min(p_.part_columns, p_.hidden - begin_); }
+  SLOTMAP_DEVICE int column() const { return column_; }
+  SLOTMAP_DEVICE bool is_in_part() const { return column_ < part_size(); }
+  SLOTMAP_DEVICE void advance() { column_ += blockDim.x * kWidth; }
+
+  // Starts all that the thread will read towards L2.
+  SLOTMAP_DEVICE void prefetch() const {
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) {
+      if (reads_stream(i)) ptx::prefetch_line(stream(i));
+    }
+    if (has(kPost)) {
+      ptx::prefetch_line(in_row(p_.x));
+      ptx::prefetch_line(p_.post_mix + token_ * n());
+      if (p_.comb_mix) ptx::prefetch_line(p_.comb_mix + token_ * n() * n());
+    }
+    if (has(kCollapse) && !takes_first()) ptx::prefetch_line(p_.pre_mix + token_ * n());
+    if (has(kNorm)) ptx::prefetch_line(gain());
+  }
+
+  SLOTMAP_DEVICE Inputs read_inputs() const {
+    const auto read_once = [&](const T* from) {
+      if constexpr (kWhole) return load_once<kWidth>(from, load_policy_);
+      return read(from);
+    };
+    Inputs inputs{};
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) {
+      if (reads_stream(i)) inputs.streams[i] = read_once(stream(i));
+    }
+    if (has(kPost)) inputs.x = read_once(in_row(p_.x));
+    return inputs;
+  }
+
+  // Call it after read_inputs(). The compiler may move the mixes to uniform registers right here,
+  // and a load that came later would wait for their whole trip to memory.
+  SLOTMAP_DEVICE Mixes read_mixes() const {
+    Mixes mixes{};
+    if (has(kPost)) {
+      mixes.post =
+          read_post_mixes<kStreams, kWhole>(p_.post_mix, p_.comb_mix, p_.comb_mix, token_, n());
+    }
+    if (has(kCollapse) && !takes_first()) {
+      mixes.pre = read_mix<kStreams, kWhole>(p_.pre_mix, token_, n());
+    }
+    return mixes;
+  }
+
+  // Apart from widen_gain(), so that nothing waits for the gain until it is needed.
+  SLOTMAP_DEVICE RawGain read_gain() const {
+    if (has_wide_gain()) return read(static_cast<const float*>(gain()));
+    const auto halves = read(static_cast<const bf16*>(gain()));
+    RawGain raw{};
+    memcpy(&raw, &halves, sizeof halves);
+    return raw;
+  }
+
+  SLOTMAP_DEVICE Floats<kWidth> widen_gain(const RawGain& raw) const {
+    Floats<kWidth> values;
+    with_type(p_.norm_weight.dtype, [&]<class U>(U) {
+      Packed<U, kWidth> packed;
+      memcpy(&packed, &raw, sizeof packed);
+      values = widen(packed);
+    });
+    return values;
+  }
+
+  // Writes the new residual and the optional outputs. Returns the collapse, if the stages have one.
+  SLOTMAP_DEVICE Vector mix(Inputs inputs, const Mixes& mixes) const {
+    auto& streams = inputs.streams;
+    if (has(kPost)) {
+      const auto x = widen(inputs.x);
+      const Columns before(streams, n());
+#pragma unroll
+      for (int j = 0; j < kStreams; ++j) {
+        if (j >= n()) break;
+        streams[j] = before.post(j, x, mixes.post);
+        T* const to = in_stream(p_.new_residual, j);
+        if constexpr (kStages & kCollapse) {
+          store(to, streams[j], store_policy_);
+        } else {
+          write(to, streams[j]);
+        }
+      }
+    }
+    if (!has(kCollapse)) return {};
+    const Columns after(streams, n());
+    write_optional_outputs(p_, after, [&](void* to, Vector vector) { write(in_row(to), vector); });
+    return takes_first() ? streams[0] : narrow<T>(after.collapse(mixes.pre));
+  }
+
+  SLOTMAP_DEVICE T* layer_input() const { return in_row(p_.layer_input); }
+
+  // These two stop at the end of the row. The cursor must be in it.
+  template <class U>
+  SLOTMAP_DEVICE Packed<U, kWidth> read(const U* from) const {
+    return load_up_to<kWidth, kWhole>(from, kWhole ? kWidth : part_size() - column_);
+  }
+
+  SLOTMAP_DEVICE void write(T* global, const Vector& vector) const {
+    if constexpr (kWhole) return store(ptx::opaque(global), vector);
+    store_up_to(global, part_size() - column_, vector);
+  }
+
+ private:
+  SLOTMAP_DEVICE int n() const { return kWhole ? kStreams : p_.num_streams; }
+  SLOTMAP_DEVICE bool takes_first() const { return p_.collapse == Collapse::kFirst; }
+  SLOTMAP_DEVICE bool has_wide_gain() const { return p_.norm_weight.dtype == DType::kFloat32; }
+  SLOTMAP_DEVICE bool reads_stream(int i) const {
+    return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_optional_outputs(p_)));
+  }
+
+  // The cursor's place in a [T, H] tensor, and in stream `i` of a [T, n, H] one.
+  SLOTMAP_DEVICE T* in_row(const void* tensor) const {
+    return static_cast<T*>(const_cast<void*>(tensor)) + in_row_ + column_;
+  }
+  SLOTMAP_DEVICE T* in_stream(const void* tensor, int i) const {
+    return static_cast<T*>(const_cast<void*>(tensor)) + in_streams_ + i * int64_t{p_.hidden} +
+           column_;
+  }
+  SLOTMAP_DEVICE const T* stream(int i) const {
+    const bool is_broadcast = !has(kPost) && p_.is_broadcast;
+    const int64_t stride = is_broadcast ? 0 : p_.hidden;
+    return static_cast<const T*>(p_.residual) + (is_broadcast ? in_row_ : in_streams_) +
+           i * stride + column_;
+  }
+  SLOTMAP_DEVICE const void* gain() const {
+    return static_cast<const char*>(p_.norm_weight.data) +
+           (begin_ + column_) * (has_wide_gain() ? 4 : 2);
+  }
+
+  const KernelParams& p_;
+  const ptx::CachePolicy load_policy_, store_policy_;
+  const int64_t token_;
+  const int begin_;
+  const int64_t in_row_, in_streams_;
+  int column_;
+};
+
+}  // namespace slotmap::mhc::post_collapse

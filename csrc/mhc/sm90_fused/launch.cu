@@ -1,0 +1,173 @@
+// A whole mHC boundary in one launch and one pass over memory, on Hopper.
+//
+// `fn` is as large as 48 tokens, so it must not be read again for each. A cluster of CTAs keeps
+// it in registers and streams tiles of 8 tokens past it; a CTA owns one slice of every stream, and
+// the CTAs trade partial sums through each other's shared memory. Grid: (slices, clusters).
+// Each of the warps' five roles has a file. docs/mhc-kernels.md explains the whole.
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "mhc/launch.h"
+#include "mhc/sm90_fused/coefficient_warp.cuh"
+#include "mhc/sm90_fused/mma_warps.cuh"
+#include "mhc/sm90_fused/norm_warps.cuh"
+#include "mhc/sm90_fused/post_warps.cuh"
+#include "mhc/sm90_fused/producer_warp.cuh"
+#include "runtime/launch.h"
+#include "runtime/once_per_gpu.h"
+#include "runtime/streams.h"
+#include "runtime/text.h"
+
+namespace slotmap::mhc::sm90_fused {
+namespace {
+
+constexpr int kLaunchRegisters = 65536 / kThreads;
+
+// Registers a thread, by role. The weights take 24 for each chunk.
+template <int kChunks>
+struct Registers {
+  static constexpr int kAtLaunch = kLaunchRegisters;
+  static constexpr int kProject = std::clamp(24 * kChunks + 40, kAtLaunch, 200);
+  static constexpr int kOthers = kChunks == kMaxHeldChunks ? 48 : 64;
+  static constexpr int kMix = 4 * kAtLaunch - 2 * kProject - kOthers;
+};
+
+template <class Cta>
+__global__ __launch_bounds__(kThreads,
+                             1) void boundary_kernel(const __grid_constant__ KernelParams params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Budget = Registers<Cta::kHeldChunks>;
+  const Cta cta{params, *ptx::dynamic_shared<typename Cta::Shared>()};
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
+
+  // Every warp passes two cluster barriers, each as late as it can. After the first, all CTAs have
+  // their barriers. After the second, all that they sent has landed, and they may exit.
+  if (warp != kFetchWarp) ptx::cluster_arrive();
+  if (warp < kProjectWarps) {
+    ptx::set_registers<Budget::kAtLaunch, Budget::kProject>();
+    project(cta, warp);
+  } else if (warp < kFirstNormalizeWarp) {
+    ptx::set_registers<Budget::kAtLaunch, Budget::kMix>();
+    Mixer(cta).run();
+  } else {
+    ptx::set_registers<Budget::kAtLaunch, Budget::kOthers>();
+    if (warp == kFetchWarp) {
+      fetch(cta);
+    } else if (warp == kFinishWarp) {
+      finish(cta);
+    } else {
+      normalize(cta);
+    }
+  }
+  __syncwarp();
+  ptx::cluster_wait();
+#else
+  __trap();  // max_clusters() keeps other GPUs away
+#endif
+}
+
+struct Variant {
+  void (*kernel)(KernelParams);
+  size_t shared_bytes;
+
+  LaunchShape shape(int slices, int clusters) const {
+    return {.grid = dim3(slices, clusters),
+            .block = kThreads,
+            .shared_bytes = shared_bytes,
+            .cluster = dim3(slices)};
+  }
+};
+
+template <class Cta>
+Variant variant_for() {
+  return {boundary_kernel<Cta>, sizeof(typename Cta::Shared)};
+}
+
+// By the chunks in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
+const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+  return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, false>>(),
+                               variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, true>>(),
+                               variant_for<CtaOf<float, kMinSliceChunks + kIndex, false>>()}...};
+}(std::make_integer_sequence<int, kMaxSliceChunks - kMinSliceChunks + 1>());
+
+using BySlices = std::array<int, kMaxSlices + 1>;
+
+// Readies the kernels on the current GPU, and returns how many clusters of each size run at once.
+// A CTA takes a whole SM in every variant.
+BySlices configure(const StreamGuard& on) {
+  for (const auto& by_kind : kVariants) {
+    for (const Variant& variant : by_kind) {
+      check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
+                                      cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+                 "allowing clusters of 16");
+      // setmaxnreg would wait for ever for registers that the CTA was never given.
+      const int registers = slotmap::load(variant.kernel, variant.shared_bytes).numRegs;
+      if (registers != kLaunchRegisters) {
+        throw std::runtime_error(concat("slotmap: the Hopper kernel needs ", kLaunchRegisters,
+                                        " registers a thread, and this build gave it ", registers,
+                                        ": rebuild with no CUDAFLAGS that limit them"));
+      }
+    }
+  }
+  const Variant& any = kVariants[0][0];
+  const void* const kernel = reinterpret_cast<const void*>(any.kernel);
+  const int largest = max_cluster_size(kernel, any.shape(kMaxSlices, 1), on);
+  BySlices clusters{};
+  for (int slices = kMinSlices; slices <= largest; slices *= 2) {
+    const LaunchConfig config(any.shape(slices, 1), on);
+    check_cuda(cudaOccupancyMaxActiveClusters(&clusters[slices], kernel, &config),
+               "counting clusters");
+  }
+  return clusters;
+}
+
+// Describes [tokens, streams, H] so that a box lands in shared memory as Chunk[streams][chunks].
+CUtensorMap map_slices(const void* tensor, const Params& params, unsigned streams) {
+  static const auto encode = SLOTMAP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
+  const int element_bytes = size_of(params.dtype);
+  const cuuint64_t row_bytes = params.hidden * element_bytes;
+  const cuuint32_t slice_bytes = chunks_per_slice(params.hidden) * kChunkColumns * element_bytes;
+  const cuuint64_t sizes[] = {kLine, cuuint64_t(params.num_tokens), row_bytes / kLineBytes,
+                              streams};
+  const cuuint64_t strides[] = {streams * row_bytes, kLineBytes, row_bytes};
+  const cuuint32_t box[] = {kLine, cuuint32_t(tokens_per_tile(element_bytes)),
+                            slice_bytes / kLineBytes, streams};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, std::size(sizes), const_cast<void*>(tensor),
+             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check_driver(status, "describing a tensor to the copy engine");
+  return map;
+}
+
+}  // namespace
+
+int max_clusters(int hidden, const StreamGuard& on) {
+  static OncePerGpu<BySlices> clusters;
+  if (on.gpu().architecture != 90 || !can_launch_clusters(on)) return 0;
+  return clusters.get(on.gpu(), [&] { return configure(on); })[count_slices(hidden)];
+}
+
+bool fits(const Params& params) { return is_sliced(params) && params.dtype != DType::kFloat16; }
+
+void launch(const Params& params, int max_clusters, const StreamGuard& on) {
+  KernelParams p{params};
+  p.residual_map = map_slices(params.residual, params, kStreams);
+  if (params.x) p.x_map = map_slices(params.x, params, 1);
+  const int chunks = chunks_per_slice(params.hidden);
+  const bool is_full = params.hidden == kMaxSlices * chunks * kChunkColumns;
+  const Variant& variant =
+      kVariants[chunks - kMinSliceChunks][params.dtype == DType::kFloat32 ? 2 : is_full];
+  p.evicts_first = evicts_inputs_first(params, on.gpu());
+  const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
+  const int clusters = count_shares(tiles, max_clusters);
+  p.rounds = tiles / clusters;
+  p.extra_tiles = tiles % clusters;
+  slotmap::launch(variant.kernel, variant.shape(count_slices(params.hidden), clusters), on, p);
+}
+
+}  // namespace slotmap::mhc::sm90_fused

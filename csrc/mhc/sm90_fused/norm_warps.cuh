@@ -1,0 +1,67 @@
+// The normalize warps: once every slice's sum of squares is in, they write the layer input.
+// Eight lanes own one token of each tile, and a lane 8 columns of each of its chunks.
+#pragma once
+
+#include "mhc/sm90_fused/cta.cuh"
+
+namespace slotmap::mhc::sm90_fused {
+
+constexpr int kNormLanes = kNormalizeWarps * kWarpSize / kTileTokens;  // of a token
+constexpr int kNormColumns = kChunkColumns / kNormLanes;               // of a lane
+static_assert(kNormLanes == kMaxSlices / 2);
+
+// Puts the slice's gain in shared memory as fp32: ones, if the op has no norm.
+template <class Cta>
+SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
+  const Weights& weights = cta.params.norm_weight;
+  const int column = thread * kNormColumns, index = cta.first_column() + column;
+  if (column < Cta::kChunks * kChunkColumns) {
+    Floats<kNormColumns> gain;
+    gain.fill(1.f);
+    if (weights.data && cta.has_chunk(column / kChunkColumns)) {
+      ptx::prefetch_line(weights.address(index));
+      if (!cta.params.config.static_weights) ptx::wait_for_predecessor();
+      gain = load_weights<kNormColumns>(weights, index);
+    }
+    store(cta.shared.gain + column, narrow<float>(gain));
+  }
+  __syncwarp();
+  ptx::sync_roles<kNormalizeBarrier>(kNormalizeWarps * kWarpSize);
+}
+
+template <class Cta>
+SLOTMAP_DEVICE void normalize(const Cta& cta) {
+  const KernelParams& p = cta.params;
+  auto& shared = cta.shared;
+  const int thread = threadIdx.x - kFirstNormalizeWarp * kWarpSize;
+  const int row = thread / kNormLanes, lane = thread % kNormLanes, column = lane * kNormColumns;
+
+  load_gain(cta, thread);
+  ptx::cluster_wait();
+  ptx::wait_for_predecessor();
+
+  for (int tile = 0; tile < cta.num_tiles(); ++tile) {
+    const int stage = tile % cta.kStages, token = cta.first_token(tile) + row;
+    const typename Cta::NormSlot slot(tile);
+    shared.collapsed[slot.index].wait_for_cluster(slot.phase);
+    const float squares = sum_of_slices(shared.norms[slot.index][row], cta.slices(), lane);
+    const float inverse =
+        p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
+    if (p.layer_input && cta.has_token(tile, row)) {
+      auto* const out = cta.address(p.layer_input, token, column);
+#pragma unroll 2  // more would spill
+      for (int chunk = 0; chunk < Cta::kChunks && cta.has_chunk(chunk); ++chunk) {
+        const auto& held = shared.spare[stage][chunk];
+        const auto gain = widen(load<kNormColumns>(shared.gain + chunk * kChunkColumns + column));
+        store(
+            out + chunk * kChunkColumns,
+            normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain));
+      }
+    }
+    shared.released[stage].arrive();
+  }
+  __syncwarp();
+  ptx::cluster_arrive();
+}
+
+}  // namespace slotmap::mhc::sm90_fused

@@ -1,0 +1,99 @@
+// The fetch warp: it makes the barriers, and keeps the ring of stages full.
+// The whole warp runs the loop, which keeps its values in the uniform registers that copies take.
+#pragma once
+
+#include "mhc/sm90_fused/cta.cuh"
+
+namespace slotmap::mhc::sm90_fused {
+
+constexpr int kTilesBeforeWeights = 2;
+
+template <class Cta>
+SLOTMAP_DEVICE void prefetch_tile(const Cta& cta, int tile) {
+  const KernelParams& p = cta.params;
+  if (ptx::elect_one()) {
+    ptx::prefetch_box(p.residual_map, cta.first_token(tile), cta.first_line());
+    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(tile), cta.first_line());
+  }
+  __syncwarp();
+}
+
+// Starts the first tile and its mixes towards L2 while the kernel ahead is still running.
+template <class Cta>
+SLOTMAP_DEVICE void prefetch_first_tile(const Cta& cta) {
+  const KernelParams& p = cta.params;
+  prefetch_tile(cta, 0);
+  const int token = min(cta.first_token(0) + cta.rank() % Cta::kTokens, cta.num_tokens() - 1);
+  if (p.x) ptx::prefetch_line(p.post_mix + token * kStreams);
+  if (p.comb_mix) ptx::prefetch_line(p.comb_mix + token * kStreams * kStreams);
+  if (p.pre_mix) ptx::prefetch_line(p.pre_mix + token * kStreams);
+}
+
+template <class Cta>
+SLOTMAP_DEVICE void fetch_tile(const Cta& cta, int tile, ptx::CachePolicy policy) {
+  const KernelParams& p = cta.params;
+  auto& shared = cta.shared;
+  const int stage = typename Cta::Stage(tile).index;
+  const int token = cta.first_token(tile), line = cta.first_line();
+  const int mix_bytes = min(+Cta::kTokens, cta.num_tokens() - token) * kStreams * sizeof(float);
+  const int64_t mix_offset = int64_t{token} * kStreams;
+  ptx::Barrier& fetched = shared.fetched[stage];
+  Mixes& mixes = shared.mixes[stage];
+
+  ptx::wait_for_predecessor();  // this late, so that the first tile's addresses are ready
+  if (!ptx::elect_one()) return;
+  int bytes = sizeof shared.streams[stage];
+  ptx::copy_box(shared.streams[stage], p.residual_map, token, line, fetched, policy);
+  if (p.x) {
+    bytes += sizeof shared.spare[stage] + mix_bytes;
+    ptx::copy_box(shared.spare[stage], p.x_map, token, line, fetched, policy);
+    ptx::copy_bytes(mixes.post, p.post_mix + mix_offset, mix_bytes, fetched);
+  }
+  if (p.comb_mix) {
+    bytes += mix_bytes * kStreams;
+    ptx::copy_bytes(mixes.comb, p.comb_mix + mix_offset * kStreams, mix_bytes * kStreams, fetched);
+  }
+  if (p.pre_mix) {
+    bytes += mix_bytes;
+    ptx::copy_bytes(mixes.pre, p.pre_mix + mix_offset, mix_bytes, fetched);
+  }
+  fetched.arrive(bytes);
+  if (p.collapse == Collapse::kOwn) shared.gated[stage].arrive(sizeof mixes.pre);
+}
+
+template <class Cta>
+SLOTMAP_DEVICE void fetch(const Cta& cta) {
+  auto& shared = cta.shared;
+  if (ptx::elect_one()) shared.init_barriers();
+  __syncwarp();
+  ptx::cluster_arrive();
+  prefetch_first_tile(cta);
+  const auto policy = ptx::CachePolicy::first_out_if(cta.params.evicts_first);
+
+  for (int tile = 0; tile < cta.num_tiles(); ++tile) {
+    // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.
+    // The next tile can come as far as L2.
+    if (tile == kTilesBeforeWeights) {
+      prefetch_tile(cta, tile);
+      shared.weights_loaded.wait(0);
+    }
+    if (const typename Cta::Stage stage(tile); stage.phase > 0) {
+      shared.released[stage.index].wait(stage.phase - 1);
+      ptx::fence_copy_engine();
+    }
+    // A place in `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages
+    // tiles ahead of this one, so holding back tile t + 8 here keeps them all from overrunning it.
+    if (const int finished = tile - (kRound - kMaxStages);
+        finished >= 0 && cta.owner(finished) == cta.rank()) {
+      shared.stats_read[cta.turn(finished)].wait(finished / kRound);
+    }
+    fetch_tile(cta, tile, policy);
+    __syncwarp();
+    // This warp made the barriers, so the first tile need not wait for the cluster. Any later, and
+    // it could block on warps that racecheck holds at their own wait until this one has come.
+    if (tile == 0) ptx::cluster_wait();
+  }
+  ptx::cluster_arrive();
+}
+
+}  // namespace slotmap::mhc::sm90_fused

@@ -1,0 +1,78 @@
+// From a pass's partial statistics to its mixes. A warp takes a token.
+#pragma once
+
+#include "mhc/common/coefficients.cuh"
+#include "mhc/launch.h"
+
+namespace slotmap::mhc::splitk {
+
+struct FinishParams : Params {
+  Partials partials;
+  bool releases;  // the next kernel, early
+};
+
+// The kernel ahead is the pass's first, and writes no weights.
+template <int kLanes>
+SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int num_streams) {
+  if (!p.config.static_weights) {
+    ptx::await_call_inputs([&] {
+      ptx::prefetch_line(p.scale.data);
+      ptx::prefetch_line(p.base.address(min(threadIdx.x % kWarpSize * 4, p.num_mixes - 1)));
+    });
+  }
+  const Coefficients<kLanes> coefficients(p, num_streams);
+  ptx::wait_for_predecessor();
+  if (p.releases) ptx::start_successor();
+  return coefficients;
+}
+
+// A lane adds the pieces of one statistic, or of three if there may be eight streams. Calls
+// meanwhile() whenever a batch of them is on its way, which for a sliced pass is once.
+template <int kLanes, class Meanwhile>
+SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes>& coefficients,
+                                int token, Meanwhile meanwhile) {
+  constexpr int kStride = Partials::stride_for(kLanes), kRounds = ceil_div(kStride, kWarpSize);
+  Floats<kRounds> totals{};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int stat = round * kWarpSize + threadIdx.x % kWarpSize;
+    const float* from = p.partials.at(token, 0, min(stat, p.num_stats() - 1));
+#pragma unroll 1
+    for (int left = p.partials.num_pieces; left > 0;
+         left -= kMaxSpans, from += kMaxSpans * kStride) {
+      Floats<kMaxSpans> pieces;
+      // With meanwhile() behind the branch, ptxas would move the sum, and its wait, ahead of it.
+      const auto read = [&](int count) {
+#pragma unroll
+        for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < count ? from[i * kStride] : 0.f;
+        meanwhile();
+      };
+      left >= kMaxSpans ? read(kMaxSpans) : read(left);  // the usual case needs no tests
+      totals[round] += pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
+    }
+    if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
+  }
+  return coefficients.logits([&](int stat) {
+    float value = __shfl_sync(kFullMask, totals[0], stat);
+#pragma unroll
+    for (int round = 1; round < kRounds; ++round) {
+      const float other = __shfl_sync(kFullMask, totals[round], stat);
+      if (stat >= round * kWarpSize) value = other;
+    }
+    return value;
+  });
+}
+
+constexpr int kFinishWarps = 8;
+
+template <int kLanes>
+__global__ __launch_bounds__(kFinishWarps* kWarpSize,
+                             1) void finish_kernel(const __grid_constant__ FinishParams p) {
+  const int token = __shfl_sync(kFullMask, (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize, 0);
+  const auto coefficients = await_partials<kLanes>(p, p.num_streams);
+  if (token >= p.partials.num_tokens) return;
+  const auto logits = read_logits(p, coefficients, token, [] {});
+  coefficients.finish(logits, token, threadIdx.x % kWarpSize < kLanes);
+}
+
+}  // namespace slotmap::mhc::splitk
