@@ -58,18 +58,18 @@ _CASES = (
 
 
 def check_kernels(device: torch.device) -> Iterator[Outcome]:
-    """Each mHC check is named for the row of csrc/mhc/select.cpp that it took."""
+    """Each mHC check is named for the plan of csrc/mhc/plan.cpp that it took."""
     yield Outcome("slot mapping", _slots_are_right(device))
     for case in _CASES:
         arguments = case.arguments(device)
         got = _boundary(mhc, *arguments)
-        kernel = _C.mhc_last_kernel() if device.type == "cuda" else "reference"
+        kernel = _C.mhc_last_plan() if device.type == "cuda" else "reference"
         yield Outcome(f"mHC, {case}, {kernel}", _boundary_is_right(got, *arguments))
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
         for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first")):
             is_right = _side_stream_changes_nothing(case.arguments(device), pre_mix)
-            yield Outcome(f"mHC, {case}, {_C.mhc_last_kernel()}", is_right)
+            yield Outcome(f"mHC, {case}, {_C.mhc_last_plan()}", is_right)
 
 
 def _slots_are_right(device: torch.device) -> bool:

@@ -47,37 +47,37 @@ def device(request):
 
 
 @pytest.fixture
-def force_kernel(_emulate):
-    """Makes the mHC ops take the named row of csrc/mhc/select.cpp wherever it can serve."""
+def force_plan(_emulate):
+    """Makes the mHC ops take the named plan of csrc/mhc/plan.cpp wherever it can serve."""
 
     def force(name="", **options):
-        if name == "hopper" and not gpu.has_hopper():
+        if name == "sm90_fused" and not gpu.has_hopper():
             pytest.skip("needs a Hopper GPU")
-        _C.mhc_force(name, **options)
+        _C.mhc_force_plan(name, **options)
 
     yield force
-    _C.mhc_force()
+    _C.mhc_force_plan()
 
 
-def _select(kernel, force_kernel):
-    if kernel in ("hopper", "portable"):
-        force_kernel(kernel)
+def _select(kernel, force_plan):
+    if kernel in ("sm90_fused", "splitk"):
+        force_plan(kernel)
     return torch.device("cpu") if kernel == "cpu" else gpu.GPU
 
 
-KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chosen", "hopper", "portable")]
+KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chosen", "sm90_fused", "splitk")]
 
 
 @pytest.fixture(params=KERNELS)
-def mhc_gpu(request, force_kernel):
+def mhc_gpu(request, force_plan):
     """The GPU, with the mHC kernels that it would choose, and with two others at every size."""
-    return _select(request.param, force_kernel)
+    return _select(request.param, force_plan)
 
 
 @pytest.fixture(params=["cpu", *KERNELS])
-def mhc_device(request, force_kernel):
+def mhc_device(request, force_plan):
     """As `mhc_gpu`, and the CPU."""
-    return _select(request.param, force_kernel)
+    return _select(request.param, force_plan)
 
 
 @pytest.fixture(autouse=True)

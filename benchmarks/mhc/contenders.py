@@ -117,15 +117,15 @@ class Static(Contender):
 
 
 class Portable(Static):
-    """The rows of csrc/mhc/select.cpp that an A100 or a Blackwell takes."""
+    """The plans of csrc/mhc/plan.cpp that an A100 or a Blackwell takes."""
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        _C.mhc_force(max_clusters=0)
+        _C.mhc_force_plan(max_clusters=0)
         try:
             yield
         finally:
-            _C.mhc_force()
+            _C.mhc_force_plan()
 
 
 class EagerTorch(Contender):

@@ -1,4 +1,4 @@
-"""The chain with each row of csrc/mhc/select.cpp forced in turn, to set that table's thresholds.
+"""The chain with each plan of csrc/mhc/plan.cpp forced in turn, to set that table's thresholds.
 
     python -m benchmarks.mhc.thresholds [--tokens 8 64 256]
 
@@ -13,7 +13,7 @@ import torch
 from slotmap import _C
 from slotmap._chain import FORMS, V4, V41, Chain, Row, tabulate
 
-KERNELS = ("hopper", "portable", "projection forked", "finish forked")
+KERNELS = ("sm90_fused", "splitk", "splitk forked", "reduce forked")
 TOKENS = (1, 8, 16, 32, 40, 48, 64, 128, 256, 384, 512)
 
 
@@ -24,15 +24,15 @@ def measure(chain: Chain, tokens: int) -> Row:
         form = FORMS["side" if kernel.endswith("forked") else "fused"]
 
         def boundary(*arguments: Any) -> Any:
-            _C.mhc_force(kernel)
+            _C.mhc_force_plan(kernel)
             results = form.boundary(*arguments)
-            taken[kernel] = _C.mhc_last_kernel()
+            taken[kernel] = _C.mhc_last_plan()
             return results
 
         return form._replace(boundary=boundary)
 
     row = chain.measure({kernel: forced(kernel) for kernel in KERNELS}, tokens)
-    _C.mhc_force()
+    _C.mhc_force_plan()
     return {name: value for name, value in row.items() if taken.get(name, name) == name}
 
 

@@ -35,7 +35,7 @@ def measure(hidden: int, bytes_per_us: float) -> dict[str, Any]:
     us = time_us(hidden, torch.bfloat16)
     return {
         "H": hidden,
-        "kernel": _C.mhc_last_kernel(),
+        "kernel": _C.mhc_last_plan(),
         "bf16, µs": round(us, 1),
         "share of the floor": round(10 * 2 * TOKENS * hidden / bytes_per_us / us, 2),
         "fp32 over bf16": round(time_us(hidden, torch.float32) / us, 2),

@@ -30,16 +30,9 @@ struct Jobs {
 
 SLOTMAP_DEVICE Lane cta_lane() { return {static_cast<int>(threadIdx.x), kThreads}; }
 
-// Other libraries' kernels take whatever is two ahead of them to have ended, so ours must not
-// release a successor before its own wait. To exit is to release: every thread comes through here.
-SLOTMAP_DEVICE void wait_then_release() {
-  ptx::wait_for_predecessor();
-  ptx::start_successor();
-}
-
-// It waits for itself: with the wait after the choice of job, the kernel ends sooner.
+// Has its own PDL wait: with the wait after the choice of job, the kernel ends sooner.
 SLOTMAP_DEVICE void map(const GroupWork& work, int t, int num_slots) {
-  wait_then_release();
+  ptx::pdl_wait_and_launch_dependents();
   if (t >= num_slots) return;
   if (work.map_token(t)) {
     atomicAdd(reinterpret_cast<unsigned long long*>(work.group().num_unmapped), 1);
@@ -82,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
 
   int job = blockIdx.x;
   if (job < jobs.map) return map(work, job * kThreads + threadIdx.x, step.slots.size);
-  wait_then_release();  // for all the other jobs
+  ptx::pdl_wait_and_launch_dependents();  // for all the other jobs
   job -= jobs.map;
   if (job < jobs.pad) return pad(work, jobs.map * kThreads + job * kSlotsPerPad, step.slots.size);
   job -= jobs.pad;
@@ -98,7 +91,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     plain_mapping_kernel(const __grid_constant__ PlainMapping mapping) {
-  wait_then_release();
+  ptx::pdl_wait_and_launch_dependents();
   const int t = blockIdx.x * kThreads + threadIdx.x;
   if (t < mapping.slots.size) mapping.map_token(t);
 }

@@ -7,7 +7,7 @@
 namespace slotmap::mhc {
 
 struct Resources {
-  float* scratch;
+  float* workspace;
   const StreamGuard& on;
   const StreamGuard* side;  // for the launchers that fork
 };
@@ -29,7 +29,7 @@ inline bool residual_stays_in_l2(const Params& params, const Gpu& gpu) {
 
 // Into how many shares to deal the tiles, if so many can run at once. Each share loads the weights,
 // so it is one wave, and the fewest that need no more rounds than all that fit.
-inline int count_shares(int tiles, int most) {
+inline int count_token_splits(int tiles, int most) {
   return ceil_div(tiles, ceil_div(tiles, std::max(most, 1)));
 }
 
@@ -43,34 +43,34 @@ constexpr int64_t kMaxPassTokens = 1 << 16;  // so that a pass counts its rows a
 struct Partials {
   static constexpr int kSectorFloats = 8, kPadding = kSectorFloats - kFirstMixStat;
 
-  float* data;  // a row of `pitch` floats for each token, which starts with [num_pieces, stride]
-  int num_tokens, num_pieces, stride, pitch;
+  float* data;  // a row of `pitch` floats for each token, which starts with [k_splits, stride]
+  int num_tokens, k_splits, stride, pitch;
 
   // A constant, so that the kernel that adds the pieces has no addresses to work out.
   static constexpr int stride_for(int most_streams) {
     return kPadding + kFirstMixStat + most_streams * (most_streams + 2);
   }
 
-  SLOTMAP_HOST_DEVICE float* at(int token, int piece, int stat) const {
-    return data + (token * pitch + piece * stride + kPadding + stat);
+  SLOTMAP_HOST_DEVICE float* at(int token, int k_split, int stat) const {
+    return data + (token * pitch + k_split * stride + kPadding + stat);
   }
 };
 
 void load_kernels(const StreamGuard& on);
 bool can_fuse(const Params& params);  // whether it can run the post and collapse stages too
 int64_t tokens_per_pass(const Params& params);
-int64_t scratch_floats(const Params& params);  // for a pass
+int64_t workspace_floats(const Params& params);  // for a pass
 
 // The two halves of a pass. `is_last`: no kernel of the same call follows. Without `scratch` the
-// pieces wait in the layer input, and launch_collapse() must be the second half.
-Partials launch_partials(const Params& params, float* scratch, int most_sms, const StreamGuard& on);
-void launch_finish(const Params& params, const Partials& partials, bool is_last,
+// pieces wait in the layer input, and launch_reduce_collapse() must be the second half.
+Partials launch_gemm(const Params& params, float* workspace, int most_sms, const StreamGuard& on);
+void launch_reduce(const Params& params, const Partials& partials, bool is_last,
                    const StreamGuard& on);
 
 // The second half of a sliced pass that has a collapse.
 enum class Mixes { kElsewhere, kNotLast, kLast };
-void launch_collapse(const Params& params, const Partials& partials, Mixes mixes,
-                     const StreamGuard& on);
+void launch_reduce_collapse(const Params& params, const Partials& partials, Mixes mixes,
+                            const StreamGuard& on);
 
 }  // namespace splitk
 
@@ -82,7 +82,7 @@ void launch(const Params& params, const StreamGuard& on);  // the mix must not b
 
 // portable.cpp: any call with a projection, as a chain of the two above.
 namespace portable {
-int64_t scratch_floats(const Params& params);
+int64_t workspace_floats(const Params& params);
 void launch(const Params& params, const Resources& with);
 bool can_fork(const Params& params);
 void launch_with_projection_forked(const Params& params, const Resources& with);

@@ -11,12 +11,12 @@ using splitk::Mixes;
 splitk::Partials post_and_project(const Params& params, const Resources& with) {
   const int sms = with.on.gpu().num_sms;
   if (!params.x || splitk::can_fuse(params)) {
-    return splitk::launch_partials(params, with.scratch, sms, with.on);
+    return splitk::launch_gemm(params, with.workspace, sms, with.on);
   }
   Params post = params;
   post.collapse = Collapse::kNone;
   post_collapse::launch(post, with.on);
-  return splitk::launch_partials(params.after_post(), with.scratch, sms, with.on);
+  return splitk::launch_gemm(params.after_post(), with.workspace, sms, with.on);
 }
 
 bool ends_in_collapse_kernel(const Params& params) {
@@ -26,11 +26,11 @@ bool ends_in_collapse_kernel(const Params& params) {
 void launch_pass(const Params& params, bool is_last, const Resources& with) {
   const splitk::Partials partials = post_and_project(params, with);
   if (ends_in_collapse_kernel(params)) {
-    return splitk::launch_collapse(params, partials, is_last ? Mixes::kLast : Mixes::kNotLast,
-                                   with.on);
+    return splitk::launch_reduce_collapse(params, partials,
+                                          is_last ? Mixes::kLast : Mixes::kNotLast, with.on);
   }
   Params rest = params.after_post();
-  splitk::launch_finish(rest, partials, is_last && !rest.layer_input, with.on);
+  splitk::launch_reduce(rest, partials, is_last && !rest.layer_input, with.on);
   if (!rest.layer_input) return;
   if (rest.collapse == Collapse::kOwn) {
     rest.collapse = Collapse::kCarried;
@@ -41,12 +41,12 @@ void launch_pass(const Params& params, bool is_last, const Resources& with) {
 
 }  // namespace
 
-int64_t scratch_floats(const Params& params) {
-  return ends_in_collapse_kernel(params) ? 0 : splitk::scratch_floats(params);
+int64_t workspace_floats(const Params& params) {
+  return ends_in_collapse_kernel(params) ? 0 : splitk::workspace_floats(params);
 }
 
 void launch(const Params& params, const Resources& with) {
-  const int64_t most = with.scratch ? splitk::tokens_per_pass(params) : splitk::kMaxPassTokens;
+  const int64_t most = with.workspace ? splitk::tokens_per_pass(params) : splitk::kMaxPassTokens;
   for (int64_t first = 0; first < params.num_tokens; first += most) {
     launch_pass(params.tokens_from(first, most), first + most >= params.num_tokens, with);
   }
@@ -63,16 +63,17 @@ void launch_with_projection_forked(const Params& params, const Resources& with) 
   // Each SM that the side stream takes holds up a CTA of the sublayer's first matmul.
   const int sms = params.num_tokens <= 64 ? 32 : 64;
   const Params rest = params.after_post();
-  const auto partials = splitk::launch_partials(rest, with.scratch, sms, *with.side);
-  splitk::launch_finish(rest, partials, /*is_last=*/true, *with.side);
+  const auto partials = splitk::launch_gemm(rest, with.workspace, sms, *with.side);
+  splitk::launch_reduce(rest, partials, /*is_last=*/true, *with.side);
 }
 
 void launch_with_finish_forked(const Params& params, const Resources& with) {
   const auto partials = post_and_project(params, with);
   fork(with.on, *with.side);
-  splitk::can_fuse(params) ? splitk::launch_collapse(params, partials, Mixes::kElsewhere, with.on)
-                           : post_collapse::launch(params, with.on);
-  splitk::launch_finish(params, partials, /*is_last=*/true, *with.side);
+  splitk::can_fuse(params)
+      ? splitk::launch_reduce_collapse(params, partials, Mixes::kElsewhere, with.on)
+      : post_collapse::launch(params, with.on);
+  splitk::launch_reduce(params, partials, /*is_last=*/true, *with.side);
 }
 
 }  // namespace slotmap::mhc::portable

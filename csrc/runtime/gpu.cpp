@@ -63,8 +63,8 @@ const Gpu& find_gpu(int index) {
 
 // The guard restores the context, not the device number: in a thread that has no context yet,
 // cudaSetDevice back to device 0 would create one there, and take its memory.
-StreamGuard::StreamGuard(const Gpu& gpu, cudaStream_t stream, bool is_urgent)
-    : gpu_(gpu), stream_(stream), is_urgent_(is_urgent) {
+StreamGuard::StreamGuard(const Gpu& gpu, cudaStream_t stream, bool allows_pdl)
+    : gpu_(gpu), stream_(stream), allows_pdl_(allows_pdl) {
   static const auto get_context = SLOTMAP_DRIVER_FUNCTION(cuCtxGetCurrent);
   int current = -1;
   if (get_context(&previous_) == CUDA_SUCCESS && previous_ != nullptr) {

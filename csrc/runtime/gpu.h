@@ -47,7 +47,7 @@ using CaptureId = std::optional<unsigned long long>;
 // Makes a GPU current for this thread while it lives, and names a stream on it.
 class StreamGuard {
  public:
-  StreamGuard(const Gpu& gpu, cudaStream_t stream, bool is_urgent = true);
+  StreamGuard(const Gpu& gpu, cudaStream_t stream, bool allows_pdl = true);
   ~StreamGuard();
   StreamGuard(const StreamGuard&) = delete;
   StreamGuard& operator=(const StreamGuard&) = delete;
@@ -57,12 +57,12 @@ class StreamGuard {
   CaptureId capture_id() const;
   bool is_capturing() const { return capture_id().has_value(); }
   // Whether kernels are launched so that they can start before the one ahead has ended.
-  bool starts_early() const { return is_urgent_ && gpu_.has_clusters(); }
+  bool uses_pdl() const { return allows_pdl_ && gpu_.has_clusters(); }
 
  private:
   const Gpu& gpu_;
   cudaStream_t stream_;
-  bool is_urgent_;
+  bool allows_pdl_;
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

@@ -8,7 +8,7 @@ namespace slotmap {
 // The most shared memory that a CTA can have on every supported GPU: compute capabilities 8.6, 8.9
 // and 12.0 set it. The CUDA Programming Guide's "Compute Capabilities" has the table, and gives all
 // of them 65,536 registers an SM and 255 a thread, which launch bounds hold the kernels to.
-constexpr size_t kPortableSharedBytes = 99 * 1024;
+constexpr size_t kSharedBytesOnAnyGpu = 99 * 1024;
 
 struct LaunchShape {
   dim3 grid;
@@ -30,7 +30,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
       attributes_[numAttrs++].val.clusterSchedulingPolicyPreference =
           cudaClusterSchedulingPolicyLoadBalancing;
     }
-    if (on.starts_early()) {
+    if (on.uses_pdl()) {
       attributes_[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes_[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -42,7 +42,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
 };
 
 // From Hopper on, the kernel may start before the one ahead of it in the stream has ended. It
-// must call ptx::wait_for_predecessor() before it touches global memory, and before it ends.
+// must call ptx::pdl_wait() before it touches global memory, and before it ends.
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const StreamGuard& on,
             const Params& params) {

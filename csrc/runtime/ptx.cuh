@@ -20,35 +20,36 @@ SLOTMAP_DEVICE uint32_t shared_address(const void* shared) {
 // Waits until the kernels ahead in the stream have ended and their writes are visible. Never read
 // their results through __ldg or a __restrict__ pointer: such a load may be moved above this.
 // #parallel-synchronization-and-communication-instructions-griddepcontrol
-SLOTMAP_DEVICE void wait_for_predecessor() {
+SLOTMAP_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel in the stream run up to its own wait_for_predecessor(). Other libraries'
+// Lets the next kernel in the stream run up to its own pdl_wait(). Other libraries'
 // kernels take more than that for granted, so docs/mhc-kernels.md has two rules: call it only
 // after the wait, and never in the last kernel of a call if that writes mixes.
-SLOTMAP_DEVICE void start_successor() {
+SLOTMAP_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-SLOTMAP_DEVICE void take_turn() {
-  wait_for_predecessor();
-  start_successor();
+SLOTMAP_DEVICE void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 // PTX promises that earlier writes are visible only after a kernel's own wait. On sm_90 alone,
-// where it is tested, await_call_inputs() relies on the predecessor's wait and a fence instead.
+// where it is tested, pdl_wait_for_call_inputs() relies on the predecessor's wait and a fence
+// instead.
 constexpr bool kEarlyReadOnSm90 = true;
 
-// For a later kernel of a call, whose predecessor calls take_turn(): after this it may read what
-// was written ahead of that predecessor. prefetch() starts those lines towards L2 meanwhile.
-// #parallel-synchronization-and-communication-instructions-membar
+// For a later kernel of a call, whose predecessor calls pdl_wait_and_launch_dependents(): after
+// this it may read what was written ahead of that predecessor. prefetch() starts those lines
+// towards L2 meanwhile. #parallel-synchronization-and-communication-instructions-membar
 template <class Prefetch>
-SLOTMAP_DEVICE void await_call_inputs(Prefetch prefetch) {
+SLOTMAP_DEVICE void pdl_wait_for_call_inputs(Prefetch prefetch) {
 #if __CUDA_ARCH__ == 900
   if constexpr (kEarlyReadOnSm90) {
     asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the older copies that L1 may hold
@@ -57,13 +58,13 @@ SLOTMAP_DEVICE void await_call_inputs(Prefetch prefetch) {
 #endif
 #if __CUDA_ARCH__ >= 900
   prefetch();
-  wait_for_predecessor();
+  pdl_wait();
 #endif
 }
 
-// Safe before wait_for_predecessor(), whoever writes the line: L2 is where writes meet.
+// Safe before pdl_wait(), whoever writes the line: L2 is where writes meet.
 // #data-movement-and-conversion-instructions-prefetch-prefetchu
-SLOTMAP_DEVICE void prefetch_line(const void* global) {
+SLOTMAP_DEVICE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
@@ -71,13 +72,13 @@ SLOTMAP_DEVICE void prefetch_line(const void* global) {
 struct CachePolicy {
   uint64_t bits;
 
-  static SLOTMAP_DEVICE CachePolicy first_out_if(bool condition) {
+  static SLOTMAP_DEVICE CachePolicy evict_first_if(bool condition) {
     CachePolicy policy = normal();
     if (condition) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
     return policy;
   }
 
-  static SLOTMAP_DEVICE CachePolicy last_out_if(bool condition) {
+  static SLOTMAP_DEVICE CachePolicy evict_last_if(bool condition) {
     CachePolicy policy = normal();
     if (condition) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
     return policy;
@@ -121,9 +122,9 @@ SLOTMAP_DEVICE void store(void* global, const uint32_t* words, CachePolicy polic
   }
 }
 
-// Starts a copy of 16 bytes, which belongs to the group that end_copy_group() next closes.
+// Starts a copy of 16 bytes, which belongs to the group that cp_async_commit() next closes.
 // #data-movement-and-conversion-instructions-cp-async
-SLOTMAP_DEVICE void copy_vector(void* shared, const void* global) {
+SLOTMAP_DEVICE void cp_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
                : "memory");
@@ -131,7 +132,7 @@ SLOTMAP_DEVICE void copy_vector(void* shared, const void* global) {
 
 // The same, but if the source does not exist, zeros arrive; and L2 gets the whole line. It takes no
 // CachePolicy, with which ptxas 13.2 can emit an illegal instruction.
-SLOTMAP_DEVICE void copy_vector(void* shared, const void* global, bool exists) {
+SLOTMAP_DEVICE void cp_async(void* shared, const void* global, bool exists) {
   asm volatile(
       "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
       "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(shared_address(shared)),
@@ -139,11 +140,11 @@ SLOTMAP_DEVICE void copy_vector(void* shared, const void* global, bool exists) {
       : "memory");
 }
 
-SLOTMAP_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+SLOTMAP_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the last kPending.
 template <int kPending>
-SLOTMAP_DEVICE void wait_for_copy_groups() {
+SLOTMAP_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
@@ -151,13 +152,13 @@ SLOTMAP_DEVICE void wait_for_copy_groups() {
 // bar.sync, which promises one instruction for the whole CTA.
 // #parallel-synchronization-and-communication-instructions-bar
 template <int kBarrier = 1>
-SLOTMAP_DEVICE void sync_roles(int threads) {
+SLOTMAP_DEVICE void named_barrier_sync(int threads) {
   asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
-// Counts towards sync_roles(), and does not wait.
+// Counts towards named_barrier_sync(), and does not wait.
 template <int kBarrier>
-SLOTMAP_DEVICE void signal_roles(int threads) {
+SLOTMAP_DEVICE void named_barrier_arrive(int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
@@ -178,7 +179,7 @@ SLOTMAP_DEVICE uint32_t opaque(uint32_t value) {
 // Keeps an address in shared memory in a register. ptxas would work it out anew in each round of a
 // loop, from special registers that are slow to read.
 template <class T>
-SLOTMAP_DEVICE T* at_hand(T* shared) {
+SLOTMAP_DEVICE T* keep_in_register(T* shared) {
   return static_cast<T*>(__cvta_shared_to_generic(opaque(shared_address(shared))));
 }
 

@@ -38,7 +38,7 @@ SLOTMAP_DEVICE bool elect_one() {
 // A barrier in shared memory. A phase ends when its arrivals and its expected bytes are all in;
 // bytes may come before they are expected. Phases count from 0, and a waiter must never fall two
 // behind. #parallel-synchronization-and-communication-instructions-mbarrier
-class Barrier {
+class Mbarrier {
  public:
   SLOTMAP_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
@@ -46,7 +46,7 @@ class Barrier {
   }
 
   // Makes this thread's init() calls visible to those who pass the next cluster barrier.
-  static SLOTMAP_DEVICE void publish_inits() {
+  static SLOTMAP_DEVICE void fence_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
@@ -83,7 +83,7 @@ class Barrier {
 
 // Stores `value` at `to` in CTA `rank`, and counts its bytes on that CTA's `barrier`.
 // #data-movement-and-conversion-instructions-st-async
-SLOTMAP_DEVICE void send(float value, int rank, void* to, Barrier& barrier) {
+SLOTMAP_DEVICE void st_async(float value, int rank, void* to, Mbarrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
           remote_address(to, rank)),
@@ -91,7 +91,7 @@ SLOTMAP_DEVICE void send(float value, int rank, void* to, Barrier& barrier) {
       : "memory");
 }
 
-SLOTMAP_DEVICE void send(float4 value, int rank, void* to, Barrier& barrier) {
+SLOTMAP_DEVICE void st_async(float4 value, int rank, void* to, Mbarrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(remote_address(to, rank)),
@@ -101,7 +101,7 @@ SLOTMAP_DEVICE void send(float4 value, int rank, void* to, Barrier& barrier) {
 
 // Copies a multiple of 16 bytes, and counts them on `barrier`.
 // #data-movement-and-conversion-instructions-cp-async-bulk
-SLOTMAP_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+SLOTMAP_DEVICE void tma_load_1d(void* shared, const void* global, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(shared)),
@@ -111,7 +111,7 @@ SLOTMAP_DEVICE void copy_bytes(void* shared, const void* global, int bytes, Barr
 
 // Copies the box of a 4-D tensor that starts at (0, y, z, 0). What lies outside the tensor arrives
 // as zeros, and counts. #data-movement-and-conversion-instructions-cp-async-bulk-tensor
-SLOTMAP_DEVICE void copy_box(void* shared, const CUtensorMap& map, int y, int z, Barrier& barrier,
+SLOTMAP_DEVICE void tma_load(void* shared, const CUtensorMap& map, int y, int z, Mbarrier& barrier,
                              CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -120,22 +120,22 @@ SLOTMAP_DEVICE void copy_box(void* shared, const CUtensorMap& map, int y, int z,
       : "memory");
 }
 
-// Brings that box to L2. Safe before wait_for_predecessor(), as prefetch_line() is.
-SLOTMAP_DEVICE void prefetch_box(const CUtensorMap& map, int y, int z) {
+// Brings that box to L2. Safe before pdl_wait(), as prefetch_l2() is.
+SLOTMAP_DEVICE void tma_prefetch(const CUtensorMap& map, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, 0}];" ::"l"(&map),
                "r"(y), "r"(z));
 }
 
 // Orders ordinary accesses to shared memory before the copy engine's.
 // #parallel-synchronization-and-communication-instructions-membar
-SLOTMAP_DEVICE void fence_copy_engine() {
+SLOTMAP_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Moves a warpgroup from kFrom registers a thread to kTo, once others have given them up. sm_90a.
 // #miscellaneous-instructions-setmaxnreg
 template <int kFrom, int kTo>
-SLOTMAP_DEVICE void set_registers() {
+SLOTMAP_DEVICE void setmaxnreg() {
   if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
   if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
 }

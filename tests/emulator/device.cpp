@@ -12,7 +12,7 @@ std::vector<Grid> side_stream;
 
 void run_and_log(Grid& launched, bool is_on_side_stream) {
   run(launched);
-  launches.push_back({is_on_side_stream, launched.cluster_size(), launched.starts_successor});
+  launches.push_back({is_on_side_stream, launched.cluster_size(), launched.launches_dependents});
 }
 
 CUcontext context(bool is_green) { return reinterpret_cast<CUcontext>(is_green ? 2 : 1); }

@@ -20,7 +20,7 @@ inline int capture_id = 0;  // unless 0, streams claim to be capturing; launches
 struct Launch {
   bool is_on_side_stream;
   unsigned cluster_size;
-  bool starts_successor;
+  bool launches_dependents;
 };
 inline std::vector<Launch> launches;  // those that have run
 

@@ -114,7 +114,7 @@ class Runner {
   }
 
   // Returns whether any thread could run.
-  bool take_turn() {
+  bool pdl_wait_and_launch_dependents() {
     if (std::ranges::none_of(fibers_, &Fiber::can_run)) return false;
     host_.joinable() ? (go_.release(), done_.acquire()) : advance();
     return true;
@@ -167,7 +167,8 @@ void run(Grid& launched) {
     for (unsigned rank = 0; rank < runners.size(); ++rank) {
       runners[rank].begin({at.x * shape.x + rank % shape.x, at.y * shape.y + rank / shape.x, at.z});
     }
-    while (std::ranges::count_if(runners, [](Runner& runner) { return runner.take_turn(); })) {
+    while (std::ranges::count_if(
+        runners, [](Runner& runner) { return runner.pdl_wait_and_launch_dependents(); })) {
     }
     for (const Runner& runner : runners) runner.end();
   }

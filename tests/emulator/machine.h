@@ -67,7 +67,7 @@ struct Grid {
   dim3 cluster_shape;
   std::function<void()> kernel;
 
-  bool starts_successor = false;
+  bool launches_dependents = false;
   std::vector<Cta> cluster;
   Barrier cluster_barrier;
 

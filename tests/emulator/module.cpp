@@ -45,7 +45,7 @@ PYBIND11_MODULE(emulated, module) {
   py::class_<Launch>(module, "Launch")
       .def_readonly("is_on_side_stream", &Launch::is_on_side_stream)
       .def_readonly("cluster_size", &Launch::cluster_size)
-      .def_readonly("starts_successor", &Launch::starts_successor);
+      .def_readonly("launches_dependents", &Launch::launches_dependents);
   module.def("take_launches", [] { return std::exchange(emulator::launches, {}); });
   module.def("join", &emulator::join);
   module.def("set_capture_id", [](int id) { emulator::capture_id = id; });

@@ -14,15 +14,15 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["hopper", "portable"])
+@pytest.mark.parametrize("kernel", ["sm90_fused", "splitk"])
 @pytest.mark.parametrize("op", ["pre", "post_pre"])
-def test_no_successor_can_start_before_the_mixes_are_written(force_kernel, op, kernel, form):
-    force_kernel(kernel)
+def test_no_successor_can_start_before_the_mixes_are_written(force_plan, op, kernel, form):
+    force_plan(kernel)
     case = make_case(3, 128)
     getattr(case, op)(form)
     *earlier, last = emulator.take_launches()
-    assert all(launch.starts_successor for launch in earlier)
-    assert not last.starts_successor
+    assert all(launch.launches_dependents for launch in earlier)
+    assert not last.launches_dependents
 
 
 @pytest.mark.parametrize("where", [(1, False), (0, True)], ids=["A100", "green context"])
@@ -38,7 +38,7 @@ def test_without_clusters_the_bits_are_the_same(tokens, where):
     assert max(launch.cluster_size for launch in emulator.take_launches()) > 1
     emulator.use(*where)
     assert_same_bits(run(), expected)
-    assert _C.mhc_last_kernel() == "portable"
+    assert _C.mhc_last_plan() == "splitk"
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "n"), [(1, 4096, 4), (1, 4160, 4), (2, 4096, 3)])

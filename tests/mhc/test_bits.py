@@ -61,21 +61,21 @@ def test_a_token_does_not_depend_on_its_batch(mhc_gpu, hidden, n, dtype):
     [small(11, 2240), small(3, 8192), small(43, 1024), (200, 1536), (200, 5120), (200, 7104)],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_every_kernel_gives_the_same_bits(force_kernel, tokens, hidden, dtype):
+def test_every_kernel_gives_the_same_bits(force_plan, tokens, hidden, dtype):
     case = make_case(tokens, hidden, dtype=dtype)
     expected = every_op(case)
-    for kernel in ("portable", "hopper"):
-        force_kernel(kernel)
+    for kernel in ("splitk", "sm90_fused"):
+        force_plan(kernel)
         assert_same_bits(every_op(case), expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hidden", [1024, 7168])
-def test_the_number_of_clusters_does_not_matter(force_kernel, hidden):
+def test_the_number_of_clusters_does_not_matter(force_plan, hidden):
     case = make_case(300, hidden)
     expected = every_op(case)
     for clusters in (1, 2, 5):
-        force_kernel("hopper", max_clusters=clusters)
+        force_plan("sm90_fused", max_clusters=clusters)
         assert_same_bits(every_op(case), expected)
 
 

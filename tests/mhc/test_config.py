@@ -103,10 +103,10 @@ def test_several_ranks_keep_a_large_call_off_the_hopper_kernel(route, monkeypatc
     def kernel(**fields):
         with route():
             case.post_pre(config=mhc.Config(**fields))
-        return _C.mhc_last_kernel()
+        return _C.mhc_last_plan()
 
-    case, alone = make_case(257, 128), "hopper" if has_hopper() else "portable"
+    case, alone = make_case(257, 128), "sm90_fused" if has_hopper() else "splitk"
     assert kernel() == alone
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
-    assert (kernel(), kernel(shares_gpu=False)) == ("portable", alone)
+    assert (kernel(), kernel(shares_gpu=False)) == ("splitk", alone)

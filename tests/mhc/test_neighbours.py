@@ -168,11 +168,11 @@ def test_a_green_context_gets_kernels_that_fit_and_the_same_bits(foreign, tokens
     green = torch.cuda.ExternalStream(handle.item())
     for call in mhc_calls(tokens).values():
         expected = call()
-        kernel = slotmap._C.mhc_last_kernel()
+        kernel = slotmap._C.mhc_last_plan()
         torch.cuda.synchronize()
         with torch.cuda.stream(green):
             got = call()
         green.synchronize()
         assert_same_bits(got, expected)
         call()
-        assert slotmap._C.mhc_last_kernel() == kernel
+        assert slotmap._C.mhc_last_plan() == kernel

@@ -35,7 +35,7 @@ def run(op, *args, **options):
 
 def check_post_pre(kernel, case, form, **options):
     cases.check_post_pre(case, form, partial(run, "post_pre"), **options)
-    assert _C.mhc_last_kernel() == kernel
+    assert _C.mhc_last_plan() == kernel
 
 
 def check_streams(case):
@@ -54,15 +54,15 @@ def check_streams(case):
     ids=["full", "ragged", "fp32"],
 )
 @pytest.mark.parametrize("hidden", range(1024, 8193, 1024))
-def test_each_hopper_width(force_kernel, hidden, short, dtype):
-    force_kernel("hopper")
-    check_post_pre("hopper", make_case(6, hidden - short, dtype=dtype, device="cpu"), "own")
+def test_each_hopper_width(force_plan, hidden, short, dtype):
+    force_plan("sm90_fused")
+    check_post_pre("sm90_fused", make_case(6, hidden - short, dtype=dtype, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["hopper", "portable"])
-def test_each_form(force_kernel, kernel, form):
-    force_kernel(kernel)
+@pytest.mark.parametrize("kernel", ["sm90_fused", "splitk"])
+def test_each_form(force_plan, kernel, form):
+    force_plan(kernel)
     case = make_case(3, 1024, device="cpu", weight_dtype=torch.bfloat16)
     config = mhc.Config(static_weights=True)
     check_post_pre(kernel, case.without_comb(), form, norm_weight=None, config=config)
@@ -74,14 +74,14 @@ def test_each_form(force_kernel, kernel, form):
 
 
 @pytest.mark.parametrize(("tiles", "hidden"), [(5, 8192), (17, 3072), (19, 2048), (35, 1024)])
-def test_hopper_rings_wrap(force_kernel, tiles, hidden):
+def test_hopper_rings_wrap(force_plan, tiles, hidden):
     """One cluster takes them all: past its shortest ring, of 4 stages, and its longest, of 16."""
-    force_kernel("hopper", max_clusters=1)
-    check_post_pre("hopper", make_case(8 * tiles - 5, hidden, device="cpu"), "own")
+    force_plan("sm90_fused", max_clusters=1)
+    check_post_pre("sm90_fused", make_case(8 * tiles - 5, hidden, device="cpu"), "own")
 
 
-def test_coefficients_on_two_clusters(force_kernel):
-    force_kernel("hopper")
+def test_coefficients_on_two_clusters(force_plan):
+    force_plan("sm90_fused")
     case = make_case(11, 1024, device="cpu")
     args = case.residual, *case.weights
     assert_coefficients_close(run("coefficients", *args), exact("coefficients", *args))
@@ -91,19 +91,19 @@ def test_coefficients_on_two_clusters(force_kernel):
     ("tokens", "hidden"), [(9, 64), (3, 2816), (2, 8192), (45, 2048), (45, 3072), (45, 6208)]
 )
 def test_each_collapse_kernel(tokens, hidden):
-    check_post_pre("portable", make_case(tokens, hidden, device="cpu"), "own")
+    check_post_pre("splitk", make_case(tokens, hidden, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [1152, 5120, 8128])
-def test_each_span_kernel(force_kernel, hidden, dtype):
-    force_kernel("portable")
+def test_each_span_kernel(force_plan, hidden, dtype):
+    force_plan("splitk")
     case = make_case(10, hidden, dtype=dtype, device="cpu", weight_dtype=dtype)
-    check_post_pre("portable", case, "own")
+    check_post_pre("splitk", case, "own")
 
 
 def test_three_tiles_leave_a_fourth_share_idle():
-    check_post_pre("portable", make_case(17, 1024, device="cpu"), "own")
+    check_post_pre("splitk", make_case(17, 1024, device="cpu"), "own")
 
 
 @pytest.mark.parametrize(
@@ -111,16 +111,16 @@ def test_three_tiles_leave_a_fourth_share_idle():
     [(780, 1024, torch.bfloat16), (400, 2816, torch.bfloat16), (100, 8192, torch.float32)],
     ids=["the longest ring", "two passes", "the shortest ring"],
 )
-def test_the_span_kernels_ring_wraps(force_kernel, tokens, hidden, dtype):
-    force_kernel("portable")
-    check_post_pre("portable", make_case(tokens, hidden, dtype=dtype, device="cpu"), "own")
+def test_the_span_kernels_ring_wraps(force_plan, tokens, hidden, dtype):
+    force_plan("splitk")
+    check_post_pre("splitk", make_case(tokens, hidden, dtype=dtype, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "hidden"), [(4, 520), (7, 259)])
 def test_each_portable_kernel(n, hidden, dtype):
     case = make_case(10, hidden, n, dtype, "cpu", weight_dtype=dtype)
-    check_post_pre("portable", case, "own")
+    check_post_pre("splitk", case, "own")
     check_streams(case)
 
 

@@ -60,7 +60,7 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     expected = run(copy_of(case))
     late.stall()
     got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_kernel() == ("finish forked" if form == "own" else "projection forked")
+    assert _C.mhc_last_plan() == ("reduce forked" if form == "own" else "splitk forked")
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the scratch, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
@@ -192,7 +192,7 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
     expected = run()
     late.stall()
     got = run(side_stream=late.stream)
-    assert _C.mhc_last_kernel() == ("projection" if op == "three streams" else "finish") + " forked"
+    assert _C.mhc_last_plan() == ("projection" if op == "three streams" else "finish") + " forked"
     spoilers = [torch.full_like(tensor, torch.nan) for tensor in (*vars(case).values(),) * 2]
     late.join()
     del spoilers
@@ -203,18 +203,18 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
 @pytest.mark.parametrize(
     ("form", "tokens", "kernel"),
     [
-        small("own", 1, "finish forked"),
-        small("own", 64, "finish forked"),
-        small("own", 65, "portable"),
-        small("carried", 1, "projection forked"),
-        small("first", 128, "projection forked"),
-        small("carried", 129, "portable"),
+        small("own", 1, "reduce forked"),
+        small("own", 64, "reduce forked"),
+        small("own", 65, "splitk"),
+        small("carried", 1, "splitk forked"),
+        small("first", 128, "splitk forked"),
+        small("carried", 129, "splitk"),
     ],
 )
 def test_which_calls_fork(late, form, tokens, kernel):
     make_case(tokens, 128).post_pre(form, side_stream=late.stream)
     late.join()
-    assert _C.mhc_last_kernel() == kernel
+    assert _C.mhc_last_plan() == kernel
 
 
 @pytest.mark.gpu
@@ -224,7 +224,7 @@ def test_an_out_that_takes_a_copy_leaves_the_side_stream_no_work(late):
     expected = case.post_pre("carried")
     case.residual = torch.stack([case.residual] * 2, -1)[..., 0]
     got = case.post_pre("carried", out=case.residual, side_stream=late.stream)
-    assert _C.mhc_last_kernel() == "portable"
+    assert _C.mhc_last_plan() == "splitk"
     assert_same_bits(got, expected)
 
 

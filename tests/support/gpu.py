@@ -23,7 +23,7 @@ def emulate(monkeypatch):
     for name, op in OPS.items():
         monkeypatch.setitem(_eager.NATIVE, name, emulator.MhcOp(name, op.arguments, op.results))
     monkeypatch.setattr(_eager, "runs_kernels", lambda residual: True)
-    for name in ("mhc_force", "mhc_last_kernel"):
+    for name in ("mhc_force_plan", "mhc_last_plan"):
         monkeypatch.setattr(_C, name, getattr(emulator, name))
     emulator.use(0, False)
     emulator.set_capture_id(0)

@@ -92,16 +92,16 @@ class TokenCoefficients {
       const float grad = logit_grad(k);
       scale_grad = fmaf(grad, rows.products[k], scale_grad);
       if (is_live_) product_grad(mix) = grad * rows.scale * factor_;
-      add_over_tokens(p_.pieces.base, p_.num_mixes, mix, grad);
+      add_over_tokens(p_.partials.base, p_.num_mixes, mix, grad);
     }
-    add_over_tokens(p_.pieces.scale, p_.num_kinds(), kind, scale_grad);
+    add_over_tokens(p_.partials.scale, p_.num_kinds(), kind, scale_grad);
     log_factor_grad_ = fmaf(scale_grad, rows.scale, log_factor_grad_);
   }
 
-  SLOTMAP_DEVICE void add_over_tokens(float* pieces, int size, int index, float value) const {
-    if (!pieces) return;
+  SLOTMAP_DEVICE void add_over_tokens(float* partials, int size, int index, float value) const {
+    if (!partials) return;
     const float sum = lane_sum<kWarpSize>(is_live_ ? value : 0.f);
-    if (threadIdx.x == 0) pieces[int64_t{blockIdx.x} * size + index] = sum;
+    if (threadIdx.x == 0) partials[int64_t{blockIdx.x} * size + index] = sum;
   }
 
   template <class Grad>
@@ -124,7 +124,7 @@ class TokenCoefficients {
     typename SinkhornGradient<kStreams>::Matrix grads{};
     if (p_.grads.new_comb_mix) {
       const float* const comb_grad = p_.grads.new_comb_mix + token_ * n_ * n_;
-      ptx::prefetch_line(comb_grad);
+      ptx::prefetch_l2(comb_grad);
       grads = SinkhornGradient<kStreams>(p_.config, n_)
                   .of_logits(
                       [&](int i, int j) {
@@ -154,7 +154,7 @@ class TokenCoefficients {
 template <int kStreams>
 __global__ __launch_bounds__(kWarpSize) void coefficients_kernel(
     const __grid_constant__ KernelParams p) {
-  ptx::take_turn();
+  ptx::pdl_wait_and_launch_dependents();
   TokenCoefficients<kStreams>(p).run();
 }
 

@@ -16,10 +16,10 @@ constexpr int kColumnWarps = 4;
 constexpr int kColumnThreads = kColumnWarps * kWarpSize;
 
 // The usual calls have their stages fixed when compiling. A tile is then straight-line code, whose
-// mmas overlap. kAnyCall takes the stages at run time.
-constexpr int kAnyCall = 0;
+// mmas overlap. kAnyWork takes the stages at run time.
+constexpr int kAnyWork = 0;
 
-template <class T, int kStreams, int kStages>
+template <class T, int kStreams, int kWork>
 class ColumnCta {
   static constexpr bool kIsTuned = kStreams == kTunedStreams;
   static constexpr int kWidth = kIsTuned ? 16 / sizeof(T) : 2;  // a lane's columns
@@ -27,16 +27,16 @@ class ColumnCta {
   static constexpr int kEntries = kStreams * (1 + kStreams);  // of post_mix, and then comb_mix
   static constexpr int kFoldedLanes = kIsTuned ? 1 : 4;       // by shuffles, to save shared memory
   static constexpr int kMixTerms = kColumnWarps * 4 / kFoldedLanes;
-  using Feed = backward::Feed<T, kWidth, kStreams>;
-  using Inputs = typename Feed::Inputs;
+  using Loader = backward::Loader<T, kWidth, kStreams>;
+  using Inputs = typename Loader::Inputs;
 
  public:
   static constexpr int kColumns = kColumnWarps * 4 * kWidth;
   static constexpr int kBlocks = Inputs::kBlocks;
-  static constexpr int kCtasPerSm = kStages == kAnyCall || kStages & (kFlat | kFn) ? 2 : 3;
+  static constexpr int kCtasPerSm = kWork == kAnyWork || kWork & (kFlat | kFn) ? 2 : 3;
 
   struct Shared {
-    typename Feed::Shared staged[kColumnWarps];
+    typename Loader::Shared staged[kColumnWarps];
     alignas(16) float mix_grads[kTileTokens][kMixTerms][kEntries];
     alignas(8) float gain[kColumns];
     float2 gain_grads[kPairs][kColumnThreads];  // each thread's own: the registers are full
@@ -44,20 +44,20 @@ class ColumnCta {
   };
 
   static size_t shared_bytes(const KernelParams& p) {
-    const int blocks = !(p.stages & kFlat) ? 0 : kIsTuned ? kBlocks : p.num_blocks();
+    const int blocks = !(p.work & kFlat) ? 0 : kIsTuned ? kBlocks : p.num_blocks();
     return sizeof(Shared) - (kBlocks - blocks) * sizeof(Shared::weights[0]);
   }
 
   SLOTMAP_DEVICE explicit ColumnCta(const KernelParams& params)
-      : p_(params), shared_(*ptx::dynamic_shared<Shared>()), n_(Place::streams(params)) {}
+      : p_(params), shared_(*ptx::dynamic_shared<Shared>()), n_(TileAccessor::streams(params)) {}
 
   SLOTMAP_DEVICE void run() {
     const int first_column = blockIdx.x * kColumns;
-    const WeightPlace<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
+    const WeightAccessor<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
     int64_t token = int64_t{blockIdx.y} * kTileTokens + row();
     // With a projection, the kernel ahead is ours.
     if (has(kFlat)) {
-      ptx::await_call_inputs([&] {
+      ptx::pdl_wait_for_call_inputs([&] {
 #pragma unroll 1
         for (int block = 0; block < blocks(); ++block) in_fn.prefetch(block);
       });
@@ -66,9 +66,9 @@ class ColumnCta {
         shared_.weights[block][warp()].load(in_fn, block);
       }
     }
-    ptx::take_turn();
-    const Feed feed(p_, shared_.staged[warp()], stages(), column());
-    feed.request(token);
+    ptx::pdl_wait_and_launch_dependents();
+    const Loader loader(p_, shared_.staged[warp()], work(), column());
+    loader.request(token);
     if (const int column = first_column + threadIdx.x; threadIdx.x < kColumns) {
       const bool has_gain = p_.has_norm && column < p_.hidden;
       shared_.gain[threadIdx.x] = has_gain ? load_weight(p_.norm_weight, column) : 1.f;
@@ -78,19 +78,19 @@ class ColumnCta {
     __syncthreads();
 
 #pragma unroll 1
-    for (; token - row() < p_.num_tokens; token += stride()) run_tile(feed, token);
-    ptx::wait_for_copy_groups<0>();  // of the tile past the last
+    for (; token - row() < p_.num_tokens; token += stride()) run_tile(loader, token);
+    ptx::cp_async_wait<0>();  // of the tile past the last
 
     if (has(kFn)) {
-      float* const piece = p_.pieces.fn + int64_t{blockIdx.y} * p_.num_mixes * n_ * p_.hidden;
-      fn_grad_.store(piece, in_fn, group() * kTileBlocks);
+      float* const partial = p_.partials.fn + int64_t{blockIdx.y} * p_.num_mixes * n_ * p_.hidden;
+      fn_grad_.store(partial, in_fn, group() * kTileBlocks);
     }
-    if (has(kCollapse) && p_.pieces.norm_weight) store_gain_grad();
+    if (has(kCollapse) && p_.partials.norm_weight) store_gain_grad();
   }
 
  private:
-  using Place = backward::Place<T, kWidth, kStreams>;
-  using Vector = typename Place::Vector;
+  using TileAccessor = backward::TileAccessor<T, kWidth, kStreams>;
+  using Vector = typename TileAccessor::Vector;
   using Pair = Packed<T, 2>;
   using Grads = std::array<Floats<2>, kStreams>;
 
@@ -102,11 +102,11 @@ class ColumnCta {
   static SLOTMAP_DEVICE int column() { return blockIdx.x * kColumns + column_in_cta(); }
   SLOTMAP_DEVICE int blocks() const { return kIsTuned ? kBlocks : p_.num_blocks(); }
 
-  SLOTMAP_DEVICE int stages() const {
-    if (kStages != kAnyCall) return kStages;
-    return p_.stages & (group() == 0 ? ~0 : kPost | kFn);  // later groups only sum `fn`'s
+  SLOTMAP_DEVICE int work() const {
+    if (kWork != kAnyWork) return kWork;
+    return p_.work & (group() == 0 ? ~0 : kPost | kFn);  // later groups only sum `fn`'s
   }
-  SLOTMAP_DEVICE bool has(Stage stage) const { return stages() & stage; }
+  SLOTMAP_DEVICE bool has(Work flag) const { return work() & flag; }
 
   static SLOTMAP_DEVICE Pair pair_of(const Vector& vector, int pair) {
     Pair words;
@@ -119,15 +119,15 @@ class ColumnCta {
   }
 
   // Each pair of the results takes the registers of the inputs that it came from.
-  SLOTMAP_DEVICE void run_tile(const Feed& feed, int64_t token) {
-    const Inputs inputs = feed.take(token);
-    feed.request(token + stride());
+  SLOTMAP_DEVICE void run_tile(const Loader& loader, int64_t token) {
+    const Inputs inputs = loader.take(token);
+    loader.request(token + stride());
     auto streams = inputs.residual;
     auto x = inputs.x;
     if (has(kFn)) {
       fn_grad_.begin_tile([&](int block) {
         return kIsTuned ? inputs.product_grads[block]
-                        : feed.product_grads(token, group() * kTileBlocks + block);
+                        : loader.product_grads(token, group() * kTileBlocks + block);
       });
     }
 
@@ -171,11 +171,11 @@ class ColumnCta {
       }
     }
     if (!has(kSources)) return;
-    const Place place(p_, token, column());
-    place.write_streams(p_.grads.residual, streams);
+    const TileAccessor accessor(p_, token, column());
+    accessor.write_streams(p_.grads.residual, streams);
     if (!has(kPost)) return;
-    place.write(p_.grads.x, x);
-    if (p_.pieces.post_mix || p_.pieces.comb_mix) store_mix_grads(mix_grads, token - row());
+    accessor.write(p_.grads.x, x);
+    if (p_.partials.post_mix || p_.partials.comb_mix) store_mix_grads(mix_grads, token - row());
   }
 
   // Returns the gradient of the collapse, and adds to the gain's.
@@ -183,9 +183,9 @@ class ColumnCta {
                                         const Columns<T, 2, kStreams>& after, Floats<2> grad) {
     // The fixed stages take no branch: the terms of no norm, and kFirst's mix, change nothing but
     // what is not finite, and their projection spreads that over the whole token anyway.
-    if (!has(kCollapse) || (kStages == kAnyCall && !p_.has_norm)) return grad;
+    if (!has(kCollapse) || (kWork == kAnyWork && !p_.has_norm)) return grad;
     const Floats<2> collapse =
-        inputs.mixes.collapse(after, kStages == kAnyCall && p_.collapse == Collapse::kFirst);
+        inputs.mixes.collapse(after, kWork == kAnyWork && p_.collapse == Collapse::kFirst);
     const Floats<2> gain = widen(load<2>(shared_.gain + column_in_cta() + 2 * pair));
     grad = scaled(inputs.factors.inverse, grad);
     float2& sums = shared_.gain_grads[pair][threadIdx.x];
@@ -249,11 +249,11 @@ class ColumnCta {
     for (int first = 0; first < kEntries; first += 2 * 16) {
       const int entry = first + threadIdx.x % 16 * 2;
       const int i = entry / kStreams - 1, j = entry % kStreams;
-      float* const pieces = i < 0 ? p_.pieces.post_mix : p_.pieces.comb_mix;
-      if (!pieces | (token >= p_.num_tokens) | (max(i, j) >= n_)) continue;
+      float* const partials = i < 0 ? p_.partials.post_mix : p_.partials.comb_mix;
+      if (!partials | (token >= p_.num_tokens) | (max(i, j) >= n_)) continue;
       const float2 sums = pairwise_sum<kMixTerms>(
           [&](int term) { return *reinterpret_cast<const float2*>(&terms[term][entry]); });
-      float* const to = pieces + (i < 0 ? line : line * n_ + i) * n_ + j;
+      float* const to = partials + (i < 0 ? line : line * n_ + i) * n_ + j;
       to[0] = sums.x;
       if (kIsTuned || j + 1 < n_) to[1] = sums.y;
     }
@@ -265,7 +265,7 @@ class ColumnCta {
       const float2 pair = shared_.gain_grads[e / 2][threadIdx.x];
       const float sum = lane_sum<kWarpSize, 4>(e % 2 ? pair.y : pair.x);
       if (row() == 0 && column() + e < p_.hidden) {
-        p_.pieces.norm_weight[blockIdx.y * p_.hidden + column() + e] = sum;
+        p_.partials.norm_weight[blockIdx.y * p_.hidden + column() + e] = sum;
       }
     }
   }

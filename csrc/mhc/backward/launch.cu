@@ -19,48 +19,48 @@ using Kernel = void (*)(KernelParams);
 
 struct ColumnsVariant {
   Kernel kernel;
-  int stages, columns, ctas_per_sm;
+  int work, columns, ctas_per_sm;
   size_t max_shared_bytes;
   size_t (*shared_bytes)(const KernelParams&);
 };
 
-template <class T, int kStreams, int kStages>
+template <class T, int kStreams, int kWork>
 ColumnsVariant columns_of() {
-  using Cta = ColumnCta<T, kStreams, kStages>;
-  static_assert(sizeof(typename Cta::Shared) <= kPortableSharedBytes);
+  using Cta = ColumnCta<T, kStreams, kWork>;
+  static_assert(sizeof(typename Cta::Shared) <= kSharedBytesOnAnyGpu);
   return {.kernel = columns_kernel<Cta>,
-          .stages = kStages,
+          .work = kWork,
           .columns = Cta::kColumns,
           .ctas_per_sm = Cta::kCtasPerSm,
           .max_shared_bytes = sizeof(typename Cta::Shared),
           .shared_bytes = Cta::shared_bytes};
 }
 
-struct Family {
+struct KernelSet {
   Kernel rows, coefficients;
   std::vector<ColumnsVariant> columns;  // the last takes any stages
 };
 
-template <class T, int kStreams, int... kStages>
-Family family_of() {
+template <class T, int kStreams, int... kWork>
+KernelSet kernel_set() {
   return {rows_kernel<T, kStreams>,
           coefficients_kernel<kStreams>,
-          {columns_of<T, kStreams, kStages>()..., columns_of<T, kStreams, kAnyCall>()}};
+          {columns_of<T, kStreams, kWork>()..., columns_of<T, kStreams, kAnyWork>()}};
 }
 
 constexpr int kPre = kCollapse | kSources | kFlat | kFn, kPostPre = kPost | kPre;
 
 // By the DType, and then for four streams of whole vectors and for any other shape.
-const Family kFamilies[][2] = {
-    {family_of<bf16, kTunedStreams, kPostPre, kPostPre & ~kFn, kPre, kPost | kSources>(),
-     family_of<bf16, kMaxStreams>()},
-    {family_of<fp16, kTunedStreams>(), family_of<fp16, kMaxStreams>()},
-    {family_of<float, kTunedStreams, kPostPre>(), family_of<float, kMaxStreams>()},
+const KernelSet kKernelSets[][2] = {
+    {kernel_set<bf16, kTunedStreams, kPostPre, kPostPre & ~kFn, kPre, kPost | kSources>(),
+     kernel_set<bf16, kMaxStreams>()},
+    {kernel_set<fp16, kTunedStreams>(), kernel_set<fp16, kMaxStreams>()},
+    {kernel_set<float, kTunedStreams, kPostPre>(), kernel_set<float, kMaxStreams>()},
 };
 
-const Family& family_for(const Params& params) {
+const KernelSet& kernels_for(const Params& params) {
   const bool is_tuned = params.num_streams == kTunedStreams && params.hidden % 8 == 0;
-  return kFamilies[static_cast<int>(params.dtype)][!is_tuned];
+  return kKernelSets[static_cast<int>(params.dtype)][!is_tuned];
 }
 
 struct ColumnsLaunch {
@@ -70,36 +70,39 @@ struct ColumnsLaunch {
 
 // The tensor cores round their sums towards zero, so each tile that a share adds to `fn`'s gradient
 // shrinks that by up to 1e-7 of itself. sums_kernel, which adds the shares, rounds to nearest.
-int64_t most_tiles_a_share(const KernelParams& p) {
-  if (!(p.stages & kFn)) return INT32_MAX;
+int64_t most_tiles_per_split(const KernelParams& p) {
+  if (!(p.work & kFn)) return INT32_MAX;
   return p.dtype == DType::kFloat32 ? 256 : 1024;
 }
 
 // Each share loads the weights again, and is one more piece to add. So one more wave than needed
 // pays only for a large batch, where the last would leave SMs half empty.
-int count_shares(int64_t tiles, int64_t most_tiles, int ctas_a_share, int resident_ctas) {
+int count_token_splits_by_waves(int64_t tiles, int64_t most_tiles, int ctas_per_split,
+                                int resident_ctas) {
   constexpr int64_t kOverheadTiles = 12, kMaxGridRows = 65535;
   const int64_t fewest = ceil_div(tiles, most_tiles);
-  const auto shares = [&](int64_t waves) {
-    return std::min({std::max(waves * resident_ctas / ctas_a_share, fewest), tiles, kMaxGridRows});
+  const auto token_splits = [&](int64_t waves) {
+    return std::min(
+        {std::max(waves * resident_ctas / ctas_per_split, fewest), tiles, kMaxGridRows});
   };
-  const auto time = [&](int64_t waves) { return waves * (tiles / shares(waves) + kOverheadTiles); };
-  const int64_t waves = ceil_div<int64_t>(fewest * ctas_a_share, resident_ctas);
-  return shares(time(waves + 1) < time(waves) ? waves + 1 : waves);
+  const auto time = [&](int64_t waves) {
+    return waves * (tiles / token_splits(waves) + kOverheadTiles);
+  };
+  const int64_t waves = ceil_div<int64_t>(fewest * ctas_per_split, resident_ctas);
+  return token_splits(time(waves + 1) < time(waves) ? waves + 1 : waves);
 }
 
 ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
-  const ColumnsVariant& variant =
-      *std::ranges::find_if(family_for(p).columns, [&](const ColumnsVariant& each) {
-        return each.stages == p.stages || each.stages == kAnyCall;
-      });
+  const ColumnsVariant& variant = *std::ranges::find_if(
+      kernels_for(p).columns,
+      [&](const ColumnsVariant& each) { return each.work == p.work || each.work == kAnyWork; });
   const int parts = ceil_div(p.hidden, variant.columns);
-  const int groups = p.stages & kFn ? ceil_div(p.num_blocks(), kTileBlocks) : 1;
-  const int shares =
-      count_shares(ceil_div<int64_t>(p.num_tokens, kTileTokens), most_tiles_a_share(p),
-                   parts * groups, gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)));
+  const int groups = p.work & kFn ? ceil_div(p.num_blocks(), kTileBlocks) : 1;
+  const int token_splits = count_token_splits_by_waves(
+      ceil_div<int64_t>(p.num_tokens, kTileTokens), most_tiles_per_split(p), parts * groups,
+      gpu.resident_ctas(variant.ctas_per_sm, variant.shared_bytes(p)));
   return {variant.kernel,
-          {.grid = dim3(parts, shares, groups),
+          {.grid = dim3(parts, token_splits, groups),
            .block = kColumnThreads,
            .shared_bytes = variant.shared_bytes(p)}};
 }
@@ -115,19 +118,19 @@ KernelParams projection_alone(const KernelParams& call) {
   p.residual = call.projection_input;
   p.grads.residual = call.grads.projection_input;
   p.fn = call.fn;
-  p.stages = (p.grads.residual ? kSources | kFlat : 0) | (call.grads.fn.data ? kFn : 0);
-  p.pieces.fn = call.pieces.fn;
+  p.work = (p.grads.residual ? kSources | kFlat : 0) | (call.grads.fn.data ? kFn : 0);
+  p.partials.fn = call.partials.fn;
   p.product_grads = call.product_grads;
   p.factors = call.factors;
   return p;
 }
 
 // Works out which kernels a call needs, and deals its scratch memory out among them.
-class Plan {
+class Launcher {
  public:
   // With no `scratch`, it only counts.
-  Plan(const Params& params, const Tensors& grads, float* scratch, const Gpu& gpu)
-      : p_{params, grads}, scratch_(scratch) {
+  Launcher(const Params& params, const Tensors& grads, float* workspace, const Gpu& gpu)
+      : p_{params, grads}, workspace_(workspace) {
     const int64_t tokens = p_.num_tokens;
     const int n = p_.num_streams;
     const bool collapses = grads.layer_input, is_own = collapses && p_.collapse == Collapse::kOwn;
@@ -138,12 +141,12 @@ class Plan {
                 (wants_flat || grads.fn.data || grads.scale.data || grads.base.data);
     sums_rows_ = is_own || p_.has_norm || grads.pre_mix;
 
-    if (p_.x) p_.stages |= kPost;
-    if (collapses) p_.stages |= kCollapse;
-    if (grads.stream_mean) p_.stages |= kMean;
-    if (wants_streams) p_.stages |= kSources;
+    if (p_.x) p_.work |= kPost;
+    if (collapses) p_.work |= kCollapse;
+    if (grads.stream_mean) p_.work |= kMean;
+    if (wants_streams) p_.work |= kSources;
     if (projects_ && !p_.projection_input) {
-      p_.stages |= (wants_streams ? kFlat : 0) | (grads.fn.data ? kFn : 0);
+      p_.work |= (wants_streams ? kFlat : 0) | (grads.fn.data ? kFn : 0);
     }
 
     if (p_.has_norm || projects_) {
@@ -157,26 +160,26 @@ class Plan {
 
     // The sums with the most pieces go first, since each of their threads has the longest way.
     const dim3 grid = choose_columns(p_, gpu).shape.grid;
-    const int fn_shares =
+    const int fn_splits =
         p_.projection_input ? choose_columns(projection_alone(p_), gpu).shape.grid.y : grid.y;
     const auto fp32 = [](float* mix) { return Weights{mix, DType::kFloat32}; };
-    p_.pieces.scale = add_sum(grads.scale, p_.num_kinds(), coefficient_ctas());
-    p_.pieces.base = add_sum(grads.base, p_.num_mixes, coefficient_ctas());
-    p_.pieces.post_mix = add_sum(fp32(grads.post_mix), tokens * n, grid.x);
-    p_.pieces.comb_mix = add_sum(fp32(grads.comb_mix), tokens * n * n, grid.x);
-    p_.pieces.norm_weight = add_sum(grads.norm_weight, p_.hidden, grid.y);
-    p_.pieces.fn = add_sum(grads.fn, p_.num_mixes * p_.projection_size, fn_shares);
+    p_.partials.scale = add_sum(grads.scale, p_.num_kinds(), coefficient_ctas());
+    p_.partials.base = add_sum(grads.base, p_.num_mixes, coefficient_ctas());
+    p_.partials.post_mix = add_sum(fp32(grads.post_mix), tokens * n, grid.x);
+    p_.partials.comb_mix = add_sum(fp32(grads.comb_mix), tokens * n * n, grid.x);
+    p_.partials.norm_weight = add_sum(grads.norm_weight, p_.hidden, grid.y);
+    p_.partials.fn = add_sum(grads.fn, p_.num_mixes * p_.projection_size, fn_splits);
   }
 
-  int64_t scratch_floats() const { return scratch_floats_; }
+  int64_t workspace_floats() const { return workspace_floats_; }
 
   void launch(const StreamGuard& on) const {
-    const Family& family = family_for(p_);
+    const KernelSet& kernels = kernels_for(p_);
     if (sums_rows_) {
-      slotmap::launch(family.rows, {.grid = dim3(p_.num_tokens), .block = kRowThreads}, on, p_);
+      slotmap::launch(kernels.rows, {.grid = dim3(p_.num_tokens), .block = kRowThreads}, on, p_);
     }
     if (projects_) {
-      slotmap::launch(family.coefficients, {.grid = dim3(coefficient_ctas()), .block = kWarpSize},
+      slotmap::launch(kernels.coefficients, {.grid = dim3(coefficient_ctas()), .block = kWarpSize},
                       on, p_);
     }
     launch_columns(p_, on);
@@ -192,27 +195,27 @@ class Plan {
   int coefficient_ctas() const { return ceil_div<int64_t>(p_.num_tokens, kWarpSize); }
 
   static void launch_columns(const KernelParams& p, const StreamGuard& on) {
-    if (!(p.stages & (kSources | kFn)) && !p.grads.norm_weight.data) return;
+    if (!(p.work & (kSources | kFn)) && !p.grads.norm_weight.data) return;
     const auto [kernel, shape] = choose_columns(p, on.gpu());
     slotmap::launch(kernel, shape, on, p);
   }
 
   float* take(int64_t floats) {
-    float* const start = scratch_ ? scratch_ + scratch_floats_ : nullptr;
-    scratch_floats_ += round_up<int64_t>(floats, kAlignment / sizeof(float));
+    float* const start = workspace_ ? workspace_ + workspace_floats_ : nullptr;
+    workspace_floats_ += round_up<int64_t>(floats, kAlignment / sizeof(float));
     return start;
   }
 
   float* add_sum(Weights total, int64_t size, int count) {
     if (!total.data) return nullptr;
-    float* const pieces = take(size * count);
-    sums_.each[sums_.count++] = {pieces, total, size, count};
-    return pieces;
+    float* const partials = take(size * count);
+    sums_.each[sums_.count++] = {partials, total, size, count};
+    return partials;
   }
 
   KernelParams p_;
-  float* const scratch_;
-  int64_t scratch_floats_ = 0;
+  float* const workspace_;
+  int64_t workspace_floats_ = 0;
   bool sums_rows_, projects_;
   Sums sums_{};
 };
@@ -222,11 +225,11 @@ class Plan {
 void load_kernels(const StreamGuard& on) {
   static OncePerGpu<bool> loaded;
   loaded.get(on.gpu(), [] {
-    for (const auto& by_shape : kFamilies) {
-      for (const Family& family : by_shape) {
-        slotmap::load(family.rows);
-        slotmap::load(family.coefficients);
-        for (const ColumnsVariant& variant : family.columns) {
+    for (const auto& by_shape : kKernelSets) {
+      for (const KernelSet& kernels : by_shape) {
+        slotmap::load(kernels.rows);
+        slotmap::load(kernels.coefficients);
+        for (const ColumnsVariant& variant : kernels.columns) {
           slotmap::load(variant.kernel, variant.max_shared_bytes);
         }
       }
@@ -236,13 +239,13 @@ void load_kernels(const StreamGuard& on) {
   });
 }
 
-int64_t scratch_floats(const Params& params, const Tensors& grads, const Gpu& gpu) {
-  return Plan(params, grads, nullptr, gpu).scratch_floats();
+int64_t workspace_floats(const Params& params, const Tensors& grads, const Gpu& gpu) {
+  return Launcher(params, grads, nullptr, gpu).workspace_floats();
 }
 
-void launch(const Params& params, const Tensors& grads, float* scratch, const StreamGuard& on) {
+void launch(const Params& params, const Tensors& grads, float* workspace, const StreamGuard& on) {
   load_kernels(on);  // which reserves their shared memory
-  Plan(params, grads, scratch, on.gpu()).launch(on);
+  Launcher(params, grads, workspace, on.gpu()).launch(on);
 }
 
 }  // namespace slotmap::mhc::backward

@@ -11,7 +11,7 @@
 namespace slotmap::mhc::backward {
 
 void load_kernels(const StreamGuard& on);
-int64_t scratch_floats(const Params& params, const Tensors& grads, const Gpu& gpu);
-void launch(const Params& params, const Tensors& grads, float* scratch, const StreamGuard& on);
+int64_t workspace_floats(const Params& params, const Tensors& grads, const Gpu& gpu);
+void launch(const Params& params, const Tensors& grads, float* workspace, const StreamGuard& on);
 
 }  // namespace slotmap::mhc::backward

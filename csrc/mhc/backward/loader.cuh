@@ -11,10 +11,10 @@ namespace slotmap::mhc::backward {
 template <class T, int kWidth, int kStreams>
 struct TileInputs {
   static constexpr int kBlocks = ceil_div(kStreams * (kStreams + 2), kBlockMixes);
-  using Place = backward::Place<T, kWidth, kStreams>;
+  using TileAccessor = backward::TileAccessor<T, kWidth, kStreams>;
 
-  typename Place::Streams residual, given;
-  typename Place::Vector x, output_grad, mean_grad;
+  typename TileAccessor::Streams residual, given;
+  typename TileAccessor::Vector x, output_grad, mean_grad;
 
   UsedMixes<kStreams> mixes;
   TokenFactors factors{.inverse = 1.f};
@@ -24,47 +24,47 @@ struct TileInputs {
 // Lane 4 * q + t of a warp asks for columns of token q. Past the batch the activations are zeros,
 // and the rest is the last token's.
 template <class T, int kWidth, int kStreams>
-class Feed {
+class Loader {
  public:
   using Inputs = TileInputs<T, kWidth, kStreams>;
-  using Place = typename Inputs::Place;
-  static constexpr bool kIsStaged = Place::kWhole;
+  using TileAccessor = typename Inputs::TileAccessor;
+  static constexpr bool kIsStaged = TileAccessor::kVectorized;
 
   struct alignas(16) StagedToken {
     float post[kStreams], comb[kStreams][kStreams], pre[kStreams], product_grads[kTileMixes];
     TokenFactors factors;
   };
   struct StagedTile {
-    using Lanes = typename Place::Vector[kWarpSize];
+    using Lanes = typename TileAccessor::Vector[kWarpSize];
     Lanes residual[kStreams], given[kStreams], x, output_grad, mean_grad;
     StagedToken tokens[kTileTokens];
   };
   struct Nothing {};
   using Shared = std::conditional_t<kIsStaged, StagedTile, Nothing>;  // a warp's own
 
-  SLOTMAP_DEVICE Feed(const KernelParams& params, Shared& shared, int stages, int column)
-      : p_(params), shared_(shared), stages_(stages), column_(column) {}
+  SLOTMAP_DEVICE Loader(const KernelParams& params, Shared& shared, int work, int column)
+      : p_(params), shared_(shared), work_(work), column_(column) {}
 
   SLOTMAP_DEVICE void request(int64_t token) const {
-    const Place place(p_, token, column_);
+    const TileAccessor accessor(p_, token, column_);
     const int t = threadIdx.x % 4;
     if constexpr (kIsStaged) {
       const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
-        place.copy_stream(shared_.residual[i][lane], p_.residual, i);
-        place.copy_stream(shared_.given[i][lane], p_.grads.new_residual, i);
+        accessor.copy_stream(shared_.residual[i][lane], p_.residual, i);
+        accessor.copy_stream(shared_.given[i][lane], p_.grads.new_residual, i);
       }
-      if (has(kPost)) place.copy(shared_.x[lane], p_.x);
-      if (has(kCollapse)) place.copy(shared_.output_grad[lane], p_.grads.layer_input);
-      if (has(kMean)) place.copy(shared_.mean_grad[lane], p_.grads.stream_mean);
+      if (has(kPost)) accessor.copy(shared_.x[lane], p_.x);
+      if (has(kCollapse)) accessor.copy(shared_.output_grad[lane], p_.grads.layer_input);
+      if (has(kMean)) accessor.copy(shared_.mean_grad[lane], p_.grads.stream_mean);
       __syncwarp();  // a token's four lanes share its terms
       copy_terms(shared_.tokens[lane / 4], terms_of(token), t);
-      ptx::end_copy_group();
+      ptx::cp_async_commit();
     } else {
-      place.prefetch_stream(p_.residual, t);
-      place.prefetch_stream(p_.grads.new_residual, t);
-      place.prefetch(t == 0 ? p_.x : t == 1 ? p_.grads.layer_input : p_.grads.stream_mean);
+      accessor.prefetch_stream(p_.residual, t);
+      accessor.prefetch_stream(p_.grads.new_residual, t);
+      accessor.prefetch(t == 0 ? p_.x : t == 1 ? p_.grads.layer_input : p_.grads.stream_mean);
     }
   }
 
@@ -73,7 +73,7 @@ class Feed {
     Inputs inputs{};
     if constexpr (kIsStaged) {
       const int lane = threadIdx.x % kWarpSize;
-      ptx::wait_for_copy_groups<0>();
+      ptx::cp_async_wait<0>();
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
@@ -86,12 +86,12 @@ class Feed {
       const StagedToken& own = shared_.tokens[lane / 4];
       read_terms(inputs, {own.post, own.comb[0], own.pre, own.product_grads, &own.factors});
     } else {
-      const Place place(p_, token, column_);
-      inputs.residual = place.read_streams(p_.residual);
-      inputs.given = place.read_streams(p_.grads.new_residual);
-      if (has(kPost)) inputs.x = place.read(p_.x);
-      if (has(kCollapse)) inputs.output_grad = place.read(p_.grads.layer_input);
-      if (has(kMean)) inputs.mean_grad = place.read(p_.grads.stream_mean);
+      const TileAccessor accessor(p_, token, column_);
+      inputs.residual = accessor.read_streams(p_.residual);
+      inputs.given = accessor.read_streams(p_.grads.new_residual);
+      if (has(kPost)) inputs.x = accessor.read(p_.x);
+      if (has(kCollapse)) inputs.output_grad = accessor.read(p_.grads.layer_input);
+      if (has(kMean)) inputs.mean_grad = accessor.read(p_.grads.stream_mean);
       read_terms(inputs, terms_of(token));
     }
     return inputs;
@@ -108,8 +108,8 @@ class Feed {
     const TokenFactors* factors;
   };
 
-  SLOTMAP_DEVICE bool has(int stages) const { return stages_ & stages; }
-  SLOTMAP_DEVICE int n() const { return Place::streams(p_); }
+  SLOTMAP_DEVICE bool has(int work) const { return work_ & work; }
+  SLOTMAP_DEVICE int n() const { return TileAccessor::streams(p_); }
   SLOTMAP_DEVICE bool has_pre_mix() const {
     return has(kCollapse) && p_.collapse != Collapse::kFirst;
   }
@@ -122,15 +122,15 @@ class Feed {
 
   // Four lanes share the work.
   SLOTMAP_DEVICE void copy_terms(StagedToken& to, const Terms& from, int t) const {
-    if (has(kPost) && p_.comb_mix) ptx::copy_vector(to.comb[t], from.comb + 4 * t);
-    if (has(kPost) && t == 0) ptx::copy_vector(to.post, from.post);
-    if (has_pre_mix() && t == 0) ptx::copy_vector(to.pre, from.pre);
-    if (p_.factors && t == 0) ptx::copy_vector(&to.factors, from.factors);
+    if (has(kPost) && p_.comb_mix) ptx::cp_async(to.comb[t], from.comb + 4 * t);
+    if (has(kPost) && t == 0) ptx::cp_async(to.post, from.post);
+    if (has_pre_mix() && t == 0) ptx::cp_async(to.pre, from.pre);
+    if (p_.factors && t == 0) ptx::cp_async(&to.factors, from.factors);
     if (has(kFlat | kFn) && t < p_.num_blocks()) {
 #pragma unroll
       for (int at = 0; at < kBlockMixes; at += 4) {
-        ptx::copy_vector(to.product_grads + t * kBlockMixes + at,
-                         from.product_grads + t * kBlockMixes + at);
+        ptx::cp_async(to.product_grads + t * kBlockMixes + at,
+                      from.product_grads + t * kBlockMixes + at);
       }
     }
   }
@@ -156,7 +156,7 @@ class Feed {
 
   const KernelParams& p_;
   Shared& shared_;
-  const int stages_, column_;
+  const int work_, column_;
 };
 
 }  // namespace slotmap::mhc::backward

@@ -12,12 +12,12 @@ struct alignas(16) TokenFactors {
 };
 
 // Partial sums of the gradients that gather from many CTAs. Each is [pieces, *its tensor's shape].
-struct Pieces {
+struct PartialGrads {
   float *fn, *scale, *base, *norm_weight, *post_mix, *comb_mix;
 };
 
 // What columns_kernel has to do.
-enum Stage {
+enum Work {
   kPost = 1,
   kCollapse = 2,  // and its result has a gradient
   kSources = 4,   // the streams want a gradient, or what the post step made them of does
@@ -29,8 +29,8 @@ enum Stage {
 // A pointer is null if nothing wants what it points to.
 struct KernelParams : Params {
   Tensors grads;
-  Pieces pieces;
-  int stages;
+  PartialGrads partials;
+  int work;
   bool has_norm;  // whose result has a gradient
 
   // From rows_kernel, which for kOwn also writes `pre_mix` and `grads.pre_mix`, and from
@@ -44,17 +44,17 @@ struct KernelParams : Params {
 // kWidth columns of one token, in every tensor. What lies outside, or in a null tensor, reads as
 // zeros and is not written. kTunedStreams promises just as many, and rows of whole vectors.
 template <class T, int kWidth, int kStreams>
-class Place {
+class TileAccessor {
  public:
-  static constexpr bool kWhole = kStreams == kTunedStreams;
+  static constexpr bool kVectorized = kStreams == kTunedStreams;
   using Vector = Packed<T, kWidth>;
   using Streams = std::array<Vector, kStreams>;
 
   static SLOTMAP_DEVICE int streams(const Params& params) {
-    return kWhole ? kStreams : params.num_streams;
+    return kVectorized ? kStreams : params.num_streams;
   }
 
-  SLOTMAP_DEVICE Place(const Params& params, int64_t token, int column)
+  SLOTMAP_DEVICE TileAccessor(const Params& params, int64_t token, int column)
       : n_(streams(params)),
         hidden_(params.hidden),
         count_(token < params.num_tokens ? params.hidden - column : 0),
@@ -69,10 +69,10 @@ class Place {
     if (reaches(tensor)) write_at(static_cast<T*>(tensor) + in_row_, vector);
   }
   SLOTMAP_DEVICE void prefetch(void* tensor) const {
-    if (reaches(tensor)) ptx::prefetch_line(static_cast<T*>(tensor) + in_row_);
+    if (reaches(tensor)) ptx::prefetch_l2(static_cast<T*>(tensor) + in_row_);
   }
   SLOTMAP_DEVICE void copy(Vector& shared, void* tensor) const {
-    ptx::copy_vector(&shared, static_cast<T*>(tensor) + in_row_, reaches(tensor));
+    ptx::cp_async(&shared, static_cast<T*>(tensor) + in_row_, reaches(tensor));
   }
 
   // Of a [T, n, H] one.
@@ -86,10 +86,10 @@ class Place {
   }
   SLOTMAP_DEVICE void prefetch_stream(void* tensor, int i) const {
     if (reaches(tensor) && i < n_)
-      ptx::prefetch_line(static_cast<T*>(tensor) + in_streams_ + i * hidden_);
+      ptx::prefetch_l2(static_cast<T*>(tensor) + in_streams_ + i * hidden_);
   }
   SLOTMAP_DEVICE void copy_stream(Vector& shared, void* tensor, int i) const {
-    ptx::copy_vector(&shared, static_cast<T*>(tensor) + in_streams_ + i * hidden_, reaches(tensor));
+    ptx::cp_async(&shared, static_cast<T*>(tensor) + in_streams_ + i * hidden_, reaches(tensor));
   }
 
  private:
@@ -104,11 +104,11 @@ class Place {
   }
 
   SLOTMAP_DEVICE Vector read_at(const T* at) const {
-    return load_up_to<kWidth, kWhole>(at, kWhole ? kWidth : count_);
+    return load_up_to<kWidth, kVectorized>(at, kVectorized ? kWidth : count_);
   }
 
   SLOTMAP_DEVICE void write_at(T* at, const Vector& vector) const {
-    if constexpr (kWhole) return store(ptx::opaque(at), vector);
+    if constexpr (kVectorized) return store(ptx::opaque(at), vector);
     store_up_to(at, count_, vector);
   }
 
@@ -120,7 +120,7 @@ class Place {
 // saved: the backward pass reads the old residual anyway, and makes them again with the same bits.
 template <int kStreams>
 struct UsedMixes {
-  static constexpr bool kWhole = kStreams == kTunedStreams;
+  static constexpr bool kVectorized = kStreams == kTunedStreams;
 
   PostMixes<kStreams> post{};
   Floats<kStreams> pre{1.f};  // kFirst's
@@ -128,10 +128,10 @@ struct UsedMixes {
   // These take the token's own.
   SLOTMAP_DEVICE void read_post(const float* post_mix, const float* comb_mix, bool has_comb,
                                 int n) {
-    post = read_post_mixes<kStreams, kWhole>(post_mix, comb_mix, has_comb, 0, n);
+    post = read_post_mixes<kStreams, kVectorized>(post_mix, comb_mix, has_comb, 0, n);
   }
   SLOTMAP_DEVICE void read_pre(const float* pre_mix, int n) {
-    pre = read_mix<kStreams, kWhole>(pre_mix, 0, n);
+    pre = read_mix<kStreams, kVectorized>(pre_mix, 0, n);
   }
 
   template <class T, int kSize>

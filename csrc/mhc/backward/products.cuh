@@ -16,7 +16,7 @@ struct SplitPair {
 
   SplitPair() = default;
   SLOTMAP_DEVICE explicit SplitPair(Floats<2> values)
-      : high(peel(values).words[0]), low(peel(values).words[0]) {}
+      : high(peel_bf16(values).words[0]), low(peel_bf16(values).words[0]) {}
 };
 
 // A SplitPair for both halves of an mma's depth. Given one register twice, ptxas would copy the
@@ -31,7 +31,7 @@ struct GradOperand {
 
 // Where an operand has columns along q and mixes along t, as `fn` and its gradient both do here.
 template <int kStreams, int kPairs>
-struct WeightPlace {
+struct WeightAccessor {
   const KernelParams& p;
   const int warp_column;
 
@@ -59,7 +59,7 @@ struct WeightPlace {
   SLOTMAP_DEVICE void prefetch(int block) const {
     with_type(p.fn.dtype, [&]<class W>(W) {
       for_each(static_cast<const W*>(p.fn.data), block, [](const W& weight, int, int pair, int) {
-        if (pair == 0) ptx::prefetch_line(&weight);
+        if (pair == 0) ptx::prefetch_l2(&weight);
       });
     });
   }
@@ -69,12 +69,12 @@ struct WeightPlace {
 template <int kStreams, int kPairs>
 class WeightBlock {
  public:
-  SLOTMAP_DEVICE void load(const WeightPlace<kStreams, kPairs>& place, int block) {
+  SLOTMAP_DEVICE void load(const WeightAccessor<kStreams, kPairs>& accessor, int block) {
     Floats<2> values[kStreams * kPairs];
-    with_type(place.p.fn.dtype, [&]<class W>(W) {
+    with_type(accessor.p.fn.dtype, [&]<class W>(W) {
       W raw[kStreams * kPairs][2] = {};  // so that no load waits for another's conversion
-      place.for_each(
-          static_cast<const W*>(place.p.fn.data), block,
+      accessor.for_each(
+          static_cast<const W*>(accessor.p.fn.data), block,
           [&](W weight, int stream, int pair, int e) { raw[stream * kPairs + pair][e] = weight; });
 #pragma unroll
       for (int i = 0; i < kStreams * kPairs; ++i) values[i] = {raw[i][0], raw[i][1]};
@@ -139,11 +139,11 @@ class WeightGradient {
     }
   }
 
-  SLOTMAP_DEVICE void store(float* to, const WeightPlace<kStreams, kPairs>& place,
+  SLOTMAP_DEVICE void store(float* to, const WeightAccessor<kStreams, kPairs>& accessor,
                             int first_block) const {
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      place.for_each(to, first_block + block, [&](float& sum, int stream, int pair, int e) {
+      accessor.for_each(to, first_block + block, [&](float& sum, int stream, int pair, int e) {
         sum = sums_[stream / 2][pair][block][stream % 2 * 2 + e];
       });
     }

@@ -28,15 +28,15 @@ SLOTMAP_DEVICE Floats<kStreams> own_mix(const Params& p, int64_t token, int n) {
 template <class T, int kStreams>
 __global__ __launch_bounds__(kRowThreads) void rows_kernel(const __grid_constant__ KernelParams p) {
   constexpr int kWidth = kStreams == kTunedStreams ? 16 / sizeof(T) : 2;
-  using Place = Place<T, kWidth, kStreams>;
+  using TileAccessor = TileAccessor<T, kWidth, kStreams>;
   // Sums of u, and of c, times each stream and then times c.
   constexpr int kTerms = kStreams + 1;
   __shared__ float warp_sums[2][kTerms][kRowWarps];
   // Last to first, so that the second pass finds its first tokens in L2.
   const int64_t token = p.num_tokens - 1 - blockIdx.x;
-  const int n = Place::streams(p);
+  const int n = TileAccessor::streams(p);
 
-  ptx::take_turn();
+  ptx::pdl_wait_and_launch_dependents();
   UsedMixes<kStreams> mixes;
   if (p.x) mixes.read_post(p.post_mix + token * n, p.comb_mix + token * n * n, p.comb_mix, n);
   if (p.collapse == Collapse::kCarried) mixes.read_pre(p.pre_mix + token * n, n);
@@ -45,13 +45,14 @@ __global__ __launch_bounds__(kRowThreads) void rows_kernel(const __grid_constant
   float sums[2][kTerms] = {};
 #pragma unroll 1
   for (int column = threadIdx.x * kWidth; column < p.hidden; column += kRowThreads * kWidth) {
-    const Place place(p, token, column);
-    const auto streams = place.read_streams(p.residual);
-    const auto x = place.read(p.x), output_grad = place.read(p.grads.layer_input);
+    const TileAccessor accessor(p, token, column);
+    const auto streams = accessor.read_streams(p.residual);
+    const auto x = accessor.read(p.x), output_grad = accessor.read(p.grads.layer_input);
     Floats<kWidth> gain;
     gain.fill(1.f);
     if (p.norm_weight.data) {
-      gain = load_weights<kWidth, Place::kWhole>(p.norm_weight, column, p.hidden - column);
+      gain =
+          load_weights<kWidth, TileAccessor::kVectorized>(p.norm_weight, column, p.hidden - column);
     }
     const Columns after(p.x ? posted(streams, x, mixes.post, n) : streams, n);
     Floats<kWidth> factors[2] = {widen(output_grad),

@@ -9,8 +9,8 @@ namespace slotmap::mhc::backward {
 constexpr int kSumThreads = 256;
 
 struct Sum {
-  const float* pieces;  // [count, size]
-  Weights total;        // [size]
+  const float* partials;  // [count, size]
+  Weights total;          // [size]
   int64_t size;
   int count;
 
@@ -29,10 +29,10 @@ __global__ __launch_bounds__(kSumThreads) void sums_kernel(const __grid_constant
   for (; cta >= sum->ctas(); ++sum) cta -= sum->ctas();
   const int64_t index = int64_t{cta} * kSumThreads + threadIdx.x;
 
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
   if (index >= sum->size) return;
-  const float total = sum_in_turn<16>(
-      [&](int piece) { return sum->pieces[piece * sum->size + index]; }, sum->count);
+  const float total = sequential_sum<16>(
+      [&](int partial) { return sum->partials[partial * sum->size + index]; }, sum->count);
   with_type(sum->total.dtype, [&]<class T>(T) { static_cast<T*>(sum->total.data)[index] = total; });
 }
 

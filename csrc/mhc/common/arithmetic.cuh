@@ -27,21 +27,21 @@ struct PostMixes {
   Floats<kStreams> post, comb[kStreams];
 };
 
-// Row `index` of a [rows, n] tensor. kWhole promises that n is kStreams.
-template <int kStreams, bool kWhole = true>
+// Row `index` of a [rows, n] tensor. kVectorized promises that n is kStreams.
+template <int kStreams, bool kVectorized = true>
 SLOTMAP_DEVICE Floats<kStreams> read_mix(const float* mixes, int64_t index, int n = kStreams) {
-  return widen(load_up_to<kStreams, kWhole>(mixes + index * n, n));
+  return widen(load_up_to<kStreams, kVectorized>(mixes + index * n, n));
 }
 
 // A model without a comb has the identity.
-template <int kStreams, bool kWhole = true>
+template <int kStreams, bool kVectorized = true>
 SLOTMAP_DEVICE PostMixes<kStreams> read_post_mixes(const float* post, const float* comb,
                                                    bool has_comb, int64_t token, int n = kStreams) {
-  PostMixes<kStreams> mixes{read_mix<kStreams, kWhole>(post, token, n)};
+  PostMixes<kStreams> mixes{read_mix<kStreams, kVectorized>(post, token, n)};
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
     mixes.comb[i][i] = 1.f;
-    if (has_comb && i < n) mixes.comb[i] = read_mix<kStreams, kWhole>(comb, token * n + i, n);
+    if (has_comb && i < n) mixes.comb[i] = read_mix<kStreams, kVectorized>(comb, token * n + i, n);
   }
   return mixes;
 }

@@ -113,7 +113,7 @@ class Coefficients {
   }
 
   // Computes the mixes, and stores them if `is_live`.
-  SLOTMAP_DEVICE void finish(const Logits& logits, int64_t token, bool is_live) const {
+  SLOTMAP_DEVICE void store_mixes(const Logits& logits, int64_t token, bool is_live) const {
     const Config& config = params_.config;
     const float pre = pre_mix(logits);
     const float post = fmaf(sigmoid(logits[kPost]), config.post_multiplier, config.post_eps);

@@ -8,11 +8,11 @@
 //   1. A lane sums one leaf of each of a slice's chunks, and adds those from left to right.
 //   2. The slice's 16 lanes add pairwise, and then the slices: sum_of_slices().
 //
-// The projection's statistics, where is_sliced() holds
-//   1. A warp takes a strand: one span of one stream. Its TileProduct adds the steps from left to
+// The projection's statistics, where is_fusable() holds
+//   1. A warp takes a strand: one span of one stream. Its WarpMma adds the steps from left to
 //      right.
 //   2. A span's four strands add pairwise, and then the spans.
-// Any other shape only ever meets segment_kernel, which has an order of its own.
+// Any other shape only ever meets generic_gemm_kernel, which has an order of its own.
 #pragma once
 
 #include <algorithm>
@@ -22,11 +22,11 @@
 
 namespace slotmap::mhc {
 
-constexpr int kLeafColumns = 4;
-constexpr int kLeaves = 16;
-constexpr int kChunkColumns = kLeaves * kLeafColumns;
+constexpr int kVectorColumns = 4;
+constexpr int kKTileLanes = 16;
+constexpr int kKTileColumns = kKTileLanes * kVectorColumns;
 constexpr int kMinSlices = 4, kMaxSlices = 16;
-constexpr int kMinSliceChunks = 3;  // a thinner slice takes the Hopper kernel just as long
+constexpr int kMinSliceKTiles = 3;  // a thinner slice takes the Hopper kernel just as long
 
 SLOTMAP_HOST_DEVICE constexpr int log2_slices(int hidden) {
   return 2 + (hidden > 1280) + (hidden > 2560);
@@ -34,14 +34,14 @@ SLOTMAP_HOST_DEVICE constexpr int log2_slices(int hidden) {
 
 SLOTMAP_HOST_DEVICE constexpr int count_slices(int hidden) { return 1 << log2_slices(hidden); }
 
-SLOTMAP_HOST_DEVICE constexpr int chunks_per_slice(int hidden) {
-  return std::max(((hidden - 1) / kChunkColumns >> log2_slices(hidden)) + 1, +kMinSliceChunks);
+SLOTMAP_HOST_DEVICE constexpr int k_tiles_per_slice(int hidden) {
+  return std::max(((hidden - 1) / kKTileColumns >> log2_slices(hidden)) + 1, +kMinSliceKTiles);
 }
 
 // Of a row of whole chunks.
 SLOTMAP_DEVICE int chunks_in_slice(int hidden, int slice) {
-  const int most = chunks_per_slice(hidden);
-  return max(min(hidden / kChunkColumns - slice * most, most), 0);
+  const int most = k_tiles_per_slice(hidden);
+  return max(min(hidden / kKTileColumns - slice * most, most), 0);
 }
 
 // The sum over each aligned group of kLanes lanes, neighbours first; or over every kStride-th.
@@ -73,7 +73,7 @@ SLOTMAP_DEVICE auto pairwise_sum(Term term, int first = 0) {
 
 // The sum of `count` terms from left to right, with kBatch of their loads in flight together.
 template <int kBatch, class Term>
-SLOTMAP_DEVICE float sum_in_turn(Term term, int count = kBatch) {
+SLOTMAP_DEVICE float sequential_sum(Term term, int count = kBatch) {
   float sum = 0.f;
 #pragma unroll 1
   for (int first = 0; first < count; first += kBatch) {
@@ -89,19 +89,19 @@ SLOTMAP_DEVICE float sum_in_turn(Term term, int count = kBatch) {
 class SliceSquares {
  public:
   template <class T>
-  static SLOTMAP_DEVICE float of_leaf(const Packed<T, kLeafColumns> leaf) {
+  static SLOTMAP_DEVICE float of_vector(const Packed<T, kVectorColumns> vector) {
     float sum = 0.f;
 #pragma unroll
-    for (const float value : widen(leaf)) sum = fmaf(value, value, sum);
+    for (const float value : widen(vector)) sum = fmaf(value, value, sum);
     return sum;
   }
 
   template <class T>
-  SLOTMAP_DEVICE void add(const Packed<T, kLeafColumns> leaf) {
-    add(of_leaf(leaf));
+  SLOTMAP_DEVICE void add(const Packed<T, kVectorColumns> vector) {
+    add(of_vector(vector));
   }
-  SLOTMAP_DEVICE void add(float leaf_sum) { sum_ += leaf_sum; }
-  SLOTMAP_DEVICE float total() const { return lane_sum<kLeaves>(sum_); }
+  SLOTMAP_DEVICE void add(float vector_sum) { sum_ += vector_sum; }
+  SLOTMAP_DEVICE float total() const { return lane_sum<kKTileLanes>(sum_); }
 
  private:
   float sum_ = 0.f;
@@ -121,13 +121,13 @@ SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices, int lane) {
   return lane_sum<kMaxSlices / 2>(pair[0] + pair[1]);
 }
 
-constexpr int kMaxSliceChunks = 8;  // more weights than that outgrow an SM's registers
-constexpr int kStepColumns = kChunkColumns / 2;
-constexpr int kMaxSpans = 2 * kMaxSlices;
+constexpr int kMaxSliceKTiles = 8;  // more weights than that outgrow an SM's registers
+constexpr int kStepColumns = kKTileColumns / 2;
+constexpr int kMaxKSplits = 2 * kMaxSlices;
 
-inline bool is_sliced(const Params& params) {
+inline bool is_fusable(const Params& params) {
   return params.fn.data && !params.projection_input && params.num_streams == kTunedStreams &&
-         params.hidden % kChunkColumns == 0 && chunks_per_slice(params.hidden) <= kMaxSliceChunks;
+         params.hidden % kKTileColumns == 0 && k_tiles_per_slice(params.hidden) <= kMaxSliceKTiles;
 }
 
 }  // namespace slotmap::mhc

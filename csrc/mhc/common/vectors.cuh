@@ -114,11 +114,11 @@ template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
 
 // These two stop after `count` elements, which may be negative; the rest load as zeros.
-// kWhole promises an aligned address, and all of the elements or none.
-template <int kSize, bool kWhole, class T>
+// kVectorized promises an aligned address, and all of the elements or none.
+template <int kSize, bool kVectorized, class T>
 SLOTMAP_DEVICE Packed<T, kSize> load_up_to(const T* from, int count) {
   Packed<T, kSize> packed{};
-  if constexpr (kWhole) {
+  if constexpr (kVectorized) {
     if (count > 0) packed = load<kSize>(from);
   } else {
 #pragma unroll
@@ -140,11 +140,12 @@ SLOTMAP_DEVICE void store_up_to(T* to, int count, const Packed<T, kSize>& packed
 }
 
 // These two are for learned values, whose type is known at run time.
-template <int kSize, bool kWhole = true>
+template <int kSize, bool kVectorized = true>
 SLOTMAP_DEVICE Floats<kSize> load_weights(const Weights& weights, int index, int count = kSize) {
   Floats<kSize> values;
   with_type(weights.dtype, [&]<class W>(W) {
-    values = widen(load_up_to<kSize, kWhole>(static_cast<const W*>(weights.data) + index, count));
+    values =
+        widen(load_up_to<kSize, kVectorized>(static_cast<const W*>(weights.data) + index, count));
   });
   return values;
 }

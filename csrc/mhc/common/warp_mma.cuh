@@ -14,7 +14,7 @@ constexpr int kTileStats = kFirstMixStat + kTileMixes;
 
 // Returns the nearest bf16 numbers, and leaves what they miss.
 template <size_t kSize>
-SLOTMAP_DEVICE Packed<bf16, kSize> peel(std::array<float, kSize>& values) {
+SLOTMAP_DEVICE Packed<bf16, kSize> peel_bf16(std::array<float, kSize>& values) {
   const Packed<bf16, kSize> nearest = narrow<bf16>(values);
   add_scaled(values, -1.f, widen(nearest));
   return nearest;
@@ -22,19 +22,19 @@ SLOTMAP_DEVICE Packed<bf16, kSize> peel(std::array<float, kSize>& values) {
 
 // A lane's share of a tile's statistics.
 template <int kBlocks>
-struct TileSums {
+struct Accumulators {
   float products[kBlocks][4];
   float squares[2];
 
   // Between them, the warp's lanes call write(stat, token, value) once for each pair.
   template <class Write>
-  SLOTMAP_DEVICE void hand_over(Write write) const {
-    hand_over_products(write);
-    hand_over_squares(write);
+  SLOTMAP_DEVICE void for_each_stat(Write write) const {
+    for_each_product(write);
+    for_each_square_sum(write);
   }
 
   template <class Write>
-  SLOTMAP_DEVICE void hand_over_products(Write write) const {
+  SLOTMAP_DEVICE void for_each_product(Write write) const {
     const int q = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -45,7 +45,7 @@ struct TileSums {
   }
 
   template <class Write>
-  SLOTMAP_DEVICE void hand_over_squares(Write write) const {
+  SLOTMAP_DEVICE void for_each_square_sum(Write write) const {
     const float total = lane_sum<4>(squares[0] + squares[1]);
     if (threadIdx.x % 4 == 0) write(kSquaresStat, threadIdx.x % kWarpSize / 4, total);
   }
@@ -58,9 +58,9 @@ struct TileSums {
 // 4 * q + t brings 8 columns of token q, and the same 8 columns of mixes q, 8 + q and 16 + q.
 // Which columns those are is up to the caller, so neither side needs a transpose.
 template <int kSteps, int kBlocks = kTileBlocks>
-class TileProduct {
+class WarpMma {
  public:
-  using Sums = TileSums<kBlocks>;
+  using Sums = Accumulators<kBlocks>;
 
   // read(step, block) returns this lane's Packed weights.
   template <class Read>
@@ -73,7 +73,7 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < kSteps * kBlocks; ++i) {
       Floats<kLaneColumns> rest = widen(packed[i / kBlocks][i % kBlocks]);
-      const Halves high = peel(rest), low = peel(rest);
+      const Halves high = peel_bf16(rest), low = peel_bf16(rest);
 #pragma unroll
       for (int w = 0; w < Halves::kWords; ++w) {
         uint32_t* pair = &weights_[i / kBlocks][i % kBlocks][w / 2][w % 2 * 2];
@@ -93,8 +93,8 @@ class TileProduct {
     if constexpr (std::is_same_v<T, bf16>) {
       multiply(sums, step, activations);
     } else {
-      multiply(sums, step, peel(values));  // two halves, like the weights
-      multiply(sums, step, peel(values));
+      multiply(sums, step, peel_bf16(values));  // two halves, like the weights
+      multiply(sums, step, peel_bf16(values));
     }
   }
 

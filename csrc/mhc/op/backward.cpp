@@ -12,10 +12,10 @@ void launch(Call& call, ByOperand<Tensor>& grads) {
   Tensors pointers{};
   Call::pack_and_bind(call.tensors, call.params);
   Call::pack_and_bind(grads, pointers);
-  const int64_t floats = backward::scratch_floats(call.params, pointers, on.gpu());
-  const Tensor scratch = residual.new_empty({floats}, DType::kFloat32);
+  const int64_t floats = backward::workspace_floats(call.params, pointers, on.gpu());
+  const Tensor workspace = residual.new_empty({floats}, DType::kFloat32);
   const WithoutGil unlocked;
-  backward::launch(call.params, pointers, scratch.data<float>(), on);
+  backward::launch(call.params, pointers, workspace.data<float>(), on);
 }
 
 }  // namespace

@@ -16,8 +16,9 @@ inline void define_names(py::module_& module) {
       .def("backward", &Op::backward);
   FastMethod<&Op::forward>::define(op, "forward");
   module.def("mhc_load_kernels", &load_kernels);
-  module.def("mhc_last_kernel", &last_kernel);
-  module.def("mhc_force", &force, py::arg("kernel") = "", py::arg("max_clusters") = INT32_MAX);
+  module.def("mhc_last_plan", &last_plan);
+  module.def("mhc_force_plan", &force_plan, py::arg("plan") = "",
+             py::arg("max_clusters") = INT32_MAX);
 }
 
 }  // namespace slotmap::mhc

@@ -46,9 +46,9 @@ void describe(Call& call) {
 }
 
 // Keeps what the side stream uses from being handed out again while it does.
-void keep_for_side(const Call& call, const Tensor& scratch, Side work, const StreamGuard& on,
+void keep_for_side(const Call& call, const Tensor& workspace, Side work, const StreamGuard& on,
                    const StreamGuard& side, py::handle side_stream) {
-  std::vector<Tensor> held{scratch};
+  std::vector<Tensor> held{workspace};
   const auto keep = [&](std::initializer_list<Id> ids) {
     for (const Id id : ids) {
       const Tensor& tensor = call.tensors[id];
@@ -69,17 +69,17 @@ bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::hand
   if (call.params.num_tokens == 0) return false;
   describe(call);
   call.params.residual_stays_in_l2 = residual_stays_in_l2(call.params, on.gpu());
-  const Kernel& kernel = select_kernel(call.params, on, side != nullptr);
-  Tensor scratch;
-  if (const int64_t floats = kernel.scratch_floats ? kernel.scratch_floats(call.params) : 0) {
-    scratch = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
+  const Plan& plan = choose_plan(call.params, on, side != nullptr);
+  Tensor workspace;
+  if (const int64_t floats = plan.workspace_floats ? plan.workspace_floats(call.params) : 0) {
+    workspace = call.tensors["residual"].new_empty({floats}, DType::kFloat32);
   }
   {
     const WithoutGil unlocked;  // a launch blocks while the stream's queue is full
-    kernel.launch(call.params, {scratch.data<float>(), on, side});
+    plan.launch(call.params, {workspace.data<float>(), on, side});
   }
-  if (kernel.side == Side::kIdle) return false;
-  keep_for_side(call, scratch, kernel.side, on, *side, side_stream);
+  if (plan.side == Side::kIdle) return false;
+  keep_for_side(call, workspace, plan.side, on, *side, side_stream);
   return true;
 }
 
@@ -101,7 +101,7 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
   std::optional<StreamGuard> side;
   if (!side_stream.is_none()) {
     // A kernel that started early there would hold an SM that the sublayer wants.
-    side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*is_urgent=*/false);
+    side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*allows_pdl=*/false);
   }
 
   join_earlier_forks(tensors, out, on, side ? &*side : nullptr);  // first: it frees memory

@@ -6,23 +6,23 @@
 namespace slotmap::mhc::post_collapse {
 
 // A kernel's stages are fixed when compiling, since a branch keeps the loads on its two sides from
-// flying together; and it takes four streams, in rows of whole vectors. kAnyCall lifts both limits.
-enum Stage { kPost = 1, kCollapse = 2, kNorm = 4 };
-constexpr int kAnyCall = 0;
+// flying together; and it takes four streams, in rows of whole vectors. kAnyWork lifts both limits.
+enum Work { kPost = 1, kCollapse = 2, kNorm = 4 };
+constexpr int kAnyWork = 0;
 
 struct KernelParams : Params {
   int64_t first_token;
-  int stages, part_columns;
+  int work, part_columns;
   bool evicts_first, prefetches;
   bool holds_in_shared;  // where loop_kernel's collapse waits for its norm; else in layer_input
 };
 
 // Points at kWidth columns of one token, in every tensor. Grid: (parts of a row, tokens).
-template <class T, int kWidth, int kStages>
-class Cursor {
+template <class T, int kWidth, int kWork>
+class TileAccessor {
  public:
-  static constexpr bool kWhole = kStages != kAnyCall;
-  static constexpr int kStreams = kWhole ? kTunedStreams : kMaxStreams;
+  static constexpr bool kVectorized = kWork != kAnyWork;
+  static constexpr int kStreams = kVectorized ? kTunedStreams : kMaxStreams;
   using Vector = Packed<T, kWidth>;
   using RawGain = Packed<float, kWidth>;  // the bits as memory holds them, in whichever dtype
 
@@ -31,24 +31,24 @@ class Cursor {
     Vector x;
   };
 
-  struct Mixes {
+  struct TokenMixes {
     PostMixes<kStreams> post;
     Floats<kStreams> pre;
   };
 
   // At `column` of a part that starts at `begin`. A loop needs the fewest registers if all its
   // threads have one `begin`; without a loop, all that is in `begin` is worked out ahead of time.
-  SLOTMAP_DEVICE Cursor(const KernelParams& params, int begin, int column)
+  SLOTMAP_DEVICE TileAccessor(const KernelParams& params, int begin, int column)
       : p_(params),
-        load_policy_(ptx::CachePolicy::first_out_if(params.evicts_first)),
-        store_policy_(ptx::CachePolicy::last_out_if(params.residual_stays_in_l2)),
+        load_policy_(ptx::CachePolicy::evict_first_if(params.evicts_first)),
+        store_policy_(ptx::CachePolicy::evict_last_if(params.residual_stays_in_l2)),
         token_(params.first_token + blockIdx.y),
         begin_(begin),
         in_row_(token_ * params.hidden + begin_),
         in_streams_(token_ * params.hidden * n() + begin_),
         column_(column) {}
 
-  SLOTMAP_DEVICE bool has(Stage stage) const { return (kWhole ? kStages : p_.stages) & stage; }
+  SLOTMAP_DEVICE bool has(Work flag) const { return (kVectorized ? kWork : p_.work) & flag; }
   SLOTMAP_DEVICE int part_size() const { return min(p_.part_columns, p_.hidden - begin_); }
   SLOTMAP_DEVICE int column() const { return column_; }
   SLOTMAP_DEVICE bool is_in_part() const { return column_ < part_size(); }
@@ -58,20 +58,20 @@ class Cursor {
   SLOTMAP_DEVICE void prefetch() const {
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      if (reads_stream(i)) ptx::prefetch_line(stream(i));
+      if (reads_stream(i)) ptx::prefetch_l2(stream(i));
     }
     if (has(kPost)) {
-      ptx::prefetch_line(in_row(p_.x));
-      ptx::prefetch_line(p_.post_mix + token_ * n());
-      if (p_.comb_mix) ptx::prefetch_line(p_.comb_mix + token_ * n() * n());
+      ptx::prefetch_l2(in_row(p_.x));
+      ptx::prefetch_l2(p_.post_mix + token_ * n());
+      if (p_.comb_mix) ptx::prefetch_l2(p_.comb_mix + token_ * n() * n());
     }
-    if (has(kCollapse) && !takes_first()) ptx::prefetch_line(p_.pre_mix + token_ * n());
-    if (has(kNorm)) ptx::prefetch_line(gain());
+    if (has(kCollapse) && !takes_first()) ptx::prefetch_l2(p_.pre_mix + token_ * n());
+    if (has(kNorm)) ptx::prefetch_l2(gain());
   }
 
   SLOTMAP_DEVICE Inputs read_inputs() const {
     const auto read_once = [&](const T* from) {
-      if constexpr (kWhole) return load_once<kWidth>(from, load_policy_);
+      if constexpr (kVectorized) return load_once<kWidth>(from, load_policy_);
       return read(from);
     };
     Inputs inputs{};
@@ -85,14 +85,14 @@ class Cursor {
 
   // Call it after read_inputs(). The compiler may move the mixes to uniform registers right here,
   // and a load that came later would wait for their whole trip to memory.
-  SLOTMAP_DEVICE Mixes read_mixes() const {
-    Mixes mixes{};
+  SLOTMAP_DEVICE TokenMixes read_mixes() const {
+    TokenMixes mixes{};
     if (has(kPost)) {
-      mixes.post =
-          read_post_mixes<kStreams, kWhole>(p_.post_mix, p_.comb_mix, p_.comb_mix, token_, n());
+      mixes.post = read_post_mixes<kStreams, kVectorized>(p_.post_mix, p_.comb_mix, p_.comb_mix,
+                                                          token_, n());
     }
     if (has(kCollapse) && !takes_first()) {
-      mixes.pre = read_mix<kStreams, kWhole>(p_.pre_mix, token_, n());
+      mixes.pre = read_mix<kStreams, kVectorized>(p_.pre_mix, token_, n());
     }
     return mixes;
   }
@@ -117,7 +117,7 @@ class Cursor {
   }
 
   // Writes the new residual and the optional outputs. Returns the collapse, if the stages have one.
-  SLOTMAP_DEVICE Vector mix(Inputs inputs, const Mixes& mixes) const {
+  SLOTMAP_DEVICE Vector mix(Inputs inputs, const TokenMixes& mixes) const {
     auto& streams = inputs.streams;
     if (has(kPost)) {
       const auto x = widen(inputs.x);
@@ -127,7 +127,7 @@ class Cursor {
         if (j >= n()) break;
         streams[j] = before.post(j, x, mixes.post);
         T* const to = in_stream(p_.new_residual, j);
-        if constexpr (kStages & kCollapse) {
+        if constexpr (kWork & kCollapse) {
           store(to, streams[j], store_policy_);
         } else {
           write(to, streams[j]);
@@ -145,16 +145,16 @@ class Cursor {
   // These two stop at the end of the row. The cursor must be in it.
   template <class U>
   SLOTMAP_DEVICE Packed<U, kWidth> read(const U* from) const {
-    return load_up_to<kWidth, kWhole>(from, kWhole ? kWidth : part_size() - column_);
+    return load_up_to<kWidth, kVectorized>(from, kVectorized ? kWidth : part_size() - column_);
   }
 
   SLOTMAP_DEVICE void write(T* global, const Vector& vector) const {
-    if constexpr (kWhole) return store(ptx::opaque(global), vector);
+    if constexpr (kVectorized) return store(ptx::opaque(global), vector);
     store_up_to(global, part_size() - column_, vector);
   }
 
  private:
-  SLOTMAP_DEVICE int n() const { return kWhole ? kStreams : p_.num_streams; }
+  SLOTMAP_DEVICE int n() const { return kVectorized ? kStreams : p_.num_streams; }
   SLOTMAP_DEVICE bool takes_first() const { return p_.collapse == Collapse::kFirst; }
   SLOTMAP_DEVICE bool has_wide_gain() const { return p_.norm_weight.dtype == DType::kFloat32; }
   SLOTMAP_DEVICE bool reads_stream(int i) const {

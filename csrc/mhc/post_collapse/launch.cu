@@ -15,51 +15,51 @@ using Kernel = void (*)(KernelParams);
 
 // Indexed by the stages.
 struct Kernels {
-  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> leaf, loop;
+  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> vector, loop;
 };
 
 template <class T>
 Kernels list_kernels() {
   Kernels kernels{};
-  kernels.leaf[kPost] = leaf_kernel<T, kPost>;
-  kernels.leaf[kCollapse] = leaf_kernel<T, kCollapse>;
-  kernels.leaf[kCollapse | kNorm] = leaf_norm_kernel<T, kCollapse | kNorm>;
-  kernels.leaf[kPost | kCollapse] = leaf_kernel<T, kPost | kCollapse>;
-  kernels.leaf[kPost | kCollapse | kNorm] = leaf_norm_kernel<T, kPost | kCollapse | kNorm>;
+  kernels.vector[kPost] = vector_kernel<T, kPost>;
+  kernels.vector[kCollapse] = vector_kernel<T, kCollapse>;
+  kernels.vector[kCollapse | kNorm] = vector_norm_kernel<T, kCollapse | kNorm>;
+  kernels.vector[kPost | kCollapse] = vector_kernel<T, kPost | kCollapse>;
+  kernels.vector[kPost | kCollapse | kNorm] = vector_norm_kernel<T, kPost | kCollapse | kNorm>;
   kernels.loop[kCollapse | kNorm] = loop_kernel<T, kCollapse | kNorm>;
   kernels.loop[kPost | kCollapse | kNorm] = loop_kernel<T, kPost | kCollapse | kNorm>;
-  kernels.loop[kAnyCall] = loop_kernel<T, kAnyCall>;
+  kernels.loop[kAnyWork] = loop_kernel<T, kAnyWork>;
   return kernels;
 }
 
 // Indexed by the DType.
 const Kernels kKernels[] = {list_kernels<bf16>(), list_kernels<fp16>(), list_kernels<float>()};
 
-int stages_of(const Params& params) {
+int work_of(const Params& params) {
   const int post = params.x ? kPost : 0;
   if (params.collapse == Collapse::kNone) return post;
   return post | kCollapse | (params.norm_weight.data ? kNorm : 0);
 }
 
-struct Plan {
+struct Choice {
   Kernel kernel;
   int parts, part_columns, threads;
   int held_bytes = 0;  // of dynamic shared memory
 };
 
 // Without a norm: even parts, as large as a CTA can take once the GPU is full.
-Plan plan_free_leaves(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
-  const int leaves = p.hidden / kLeafColumns;
-  const bool fills_gpu = p.num_tokens * leaves >= 3 * gpu.num_sms * kMaxThreads;
-  const int parts = ceil_div(leaves, fills_gpu ? kMaxThreads : kMaxThreads / 2);
-  const int threads = round_up(ceil_div(leaves, parts), kWarpSize);
-  return {kernel, parts, threads * kLeafColumns, threads};
+Choice choose_vector_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
+  const int vectors = p.hidden / kVectorColumns;
+  const bool fills_gpu = p.num_tokens * vectors >= 3 * gpu.num_sms * kMaxThreads;
+  const int parts = ceil_div(vectors, fills_gpu ? kMaxThreads : kMaxThreads / 2);
+  const int threads = round_up(ceil_div(vectors, parts), kWarpSize);
+  return {kernel, parts, threads * kVectorColumns, threads};
 }
 
 // A cluster is slow to start, so a row is split only until every SM has work. A part keeps at
 // least a warp's worth of columns.
-Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
-  const bool has_norm = p.stages & kNorm;
+Choice choose_loop_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
+  const bool has_norm = p.work & kNorm;
   const int enough_ctas = 3 * gpu.num_sms / 2;
   int parts = 1;
   while (parts < most_parts && p.num_tokens * parts < enough_ctas &&
@@ -67,39 +67,39 @@ Plan plan_loop(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_pa
     parts *= 2;
   }
   const int part_columns =
-      chunks_per_slice(p.hidden) * kChunkColumns * count_slices(p.hidden) / parts;
+      k_tiles_per_slice(p.hidden) * kKTileColumns * count_slices(p.hidden) / parts;
   const int vectors = ceil_div(std::min(part_columns, p.hidden), kLoopColumns);
   const int threads = round_up(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), kWarpSize);
   const int bytes = vectors * kLoopColumns * size_of(p.dtype);
   return {kernel, parts, part_columns, threads, has_norm && bytes <= kMaxHeldBytes ? bytes : 0};
 }
 
-Plan choose_plan(const KernelParams& p, const StreamGuard& on) {
+Choice choose_kernel(const KernelParams& p, const StreamGuard& on) {
   const Gpu& gpu = on.gpu();
   const int pairs = count_slices(p.hidden) / 2;
   const auto most_parts = [&](Kernel kernel, size_t held_bytes) {
-    if (!(p.stages & kNorm)) return pairs;
+    if (!(p.work & kNorm)) return pairs;
     const LaunchShape largest{
         .grid = kMaxParts, .block = kMaxThreads, .shared_bytes = held_bytes, .cluster = kMaxParts};
     return std::min(pairs, max_cluster_size(reinterpret_cast<const void*>(kernel), largest, on));
   };
-  const auto& [leaf, loop] = kKernels[static_cast<int>(p.dtype)];
+  const auto& [vector, loop] = kKernels[static_cast<int>(p.dtype)];
   if (p.num_streams != kTunedStreams || p.hidden % kLoopColumns != 0) {
-    return plan_loop(loop[kAnyCall], p, gpu, most_parts(loop[kAnyCall], kMaxHeldBytes));
+    return choose_loop_grid(loop[kAnyWork], p, gpu, most_parts(loop[kAnyWork], kMaxHeldBytes));
   }
-  if (!(p.stages & kNorm)) return plan_free_leaves(leaf[p.stages], p, gpu);
+  if (!(p.work & kNorm)) return choose_vector_grid(vector[p.work], p, gpu);
 
-  const int part_columns = 2 * chunks_per_slice(p.hidden) * kChunkColumns;
-  const int threads = part_columns / kLeafColumns;
-  const bool fits_leaves = p.hidden == pairs * part_columns && threads <= kMaxThreads;
+  const int part_columns = 2 * k_tiles_per_slice(p.hidden) * kKTileColumns;
+  const int threads = part_columns / kVectorColumns;
+  const bool fits_vectors = p.hidden == pairs * part_columns && threads <= kMaxThreads;
   // A loop is faster once the grid outgrows one wave, or there are more clusters than SMs.
   const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
   const bool is_small =
-      p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinLeafCtas * kMaxThreads;
-  if (fits_leaves && is_small && most_parts(leaf[p.stages], 0) == pairs) {
-    return {leaf[p.stages], pairs, part_columns, threads};
+      p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinVectorCtas * kMaxThreads;
+  if (fits_vectors && is_small && most_parts(vector[p.work], 0) == pairs) {
+    return {vector[p.work], pairs, part_columns, threads};
   }
-  return plan_loop(loop[p.stages], p, gpu, most_parts(loop[p.stages], kMaxHeldBytes));
+  return choose_loop_grid(loop[p.work], p, gpu, most_parts(loop[p.work], kMaxHeldBytes));
 }
 
 // A few tokens can arrive while the kernel ahead still runs, and a large batch gains 1 to 2%. One
@@ -111,9 +111,9 @@ bool gains_from_prefetch(const KernelParams& p) {
 }  // namespace
 
 void load_kernels() {
-  for (const auto& [leaf, loop] : kKernels) {
-    for (const auto& by_stages : {leaf, loop}) {
-      for (const Kernel kernel : by_stages) {
+  for (const auto& [vector, loop] : kKernels) {
+    for (const auto& by_work : {vector, loop}) {
+      for (const Kernel kernel : by_work) {
         if (kernel) slotmap::load(kernel);
       }
     }
@@ -122,21 +122,21 @@ void load_kernels() {
 
 void launch(const Params& params, const StreamGuard& on) {
   KernelParams p{params};
-  p.stages = stages_of(params);
-  const Plan plan = choose_plan(p, on);
-  p.part_columns = plan.part_columns;
-  p.holds_in_shared = plan.held_bytes > 0;
+  p.work = work_of(params);
+  const Choice choice = choose_kernel(p, on);
+  p.part_columns = choice.part_columns;
+  p.holds_in_shared = choice.held_bytes > 0;
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   p.prefetches = gains_from_prefetch(p);
 
   constexpr int64_t kMaxGridRows = 65535;
   for (p.first_token = 0; p.first_token < p.num_tokens; p.first_token += kMaxGridRows) {
     const LaunchShape shape{
-        .grid = dim3(plan.parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
-        .block = dim3(plan.threads),
-        .shared_bytes = size_t(plan.held_bytes),
-        .cluster = dim3(p.stages & kNorm ? plan.parts : 1)};
-    slotmap::launch(plan.kernel, shape, on, p);
+        .grid = dim3(choice.parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
+        .block = dim3(choice.threads),
+        .shared_bytes = size_t(choice.held_bytes),
+        .cluster = dim3(p.work & kNorm ? choice.parts : 1)};
+    slotmap::launch(choice.kernel, shape, on, p);
   }
 }
 

@@ -6,19 +6,19 @@
 
 namespace slotmap::mhc::post_collapse {
 
-constexpr int kBatchChunks = 8;  // whose loads are in flight together
+constexpr int kBatchKTiles = 8;  // whose loads are in flight together
 
 // Adds the leaf at `leaf` and the same leaf of the next chunks, as far as `count` columns on.
-template <bool kWhole, class T>
-SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* leaf, int count) {
-  Packed<T, kLeafColumns> leaves[kBatchChunks];
+template <bool kVectorized, class T>
+SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* vector, int count) {
+  Packed<T, kVectorColumns> vectors[kBatchKTiles];
 #pragma unroll
-  for (int c = 0; c < kBatchChunks; ++c) {
-    leaves[c] =
-        load_up_to<kLeafColumns, kWhole>(leaf + c * kChunkColumns, count - c * kChunkColumns);
+  for (int c = 0; c < kBatchKTiles; ++c) {
+    vectors[c] = load_up_to<kVectorColumns, kVectorized>(vector + c * kKTileColumns,
+                                                         count - c * kKTileColumns);
   }
 #pragma unroll
-  for (const auto& packed : leaves) squares.add(packed);
+  for (const auto& packed : vectors) squares.add(packed);
 }
 
 // The row's slices are dealt evenly to `parts` CTAs along the grid's x: a power of two, and one
@@ -27,7 +27,7 @@ SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* leaf, int count) {
 struct RowSquares {
   struct Shared {
     alignas(16) float slices[kMaxSlices];
-    ptx::Barrier slices_ready;
+    ptx::Mbarrier slices_ready;
   };
 
   Shared& shared;
@@ -40,7 +40,7 @@ struct RowSquares {
     if (parts == 1) return;
     if (threadIdx.x == 0) {
       shared.slices_ready.init(1);
-      ptx::Barrier::publish_inits();
+      ptx::Mbarrier::fence_init();
     }
     __syncwarp();
     ptx::cluster_arrive();
@@ -48,7 +48,7 @@ struct RowSquares {
   }
 
   // Waits until every CTA has begun. They start one by one, so ask for the row first.
-  SLOTMAP_DEVICE void meet() const {
+  SLOTMAP_DEVICE void wait_for_cluster() const {
 #if __CUDA_ARCH__ >= 900
     if (parts == 1) return;
     __syncwarp();
@@ -59,12 +59,12 @@ struct RowSquares {
 
   // Whole warps call this, for two slices at once.
   SLOTMAP_DEVICE void publish(int own_slice, const SliceSquares& squares) const {
-    const int lane = threadIdx.x % kLeaves;
+    const int lane = threadIdx.x % kKTileLanes;
     const float sum = squares.total();
     float* const to = &shared.slices[blockIdx.x * own_slices() + own_slice];
     if (parts == 1 && lane == 0) *to = sum;
 #if __CUDA_ARCH__ >= 900
-    if (parts > 1 && lane < parts) ptx::send(sum, lane, to, shared.slices_ready);
+    if (parts > 1 && lane < parts) ptx::st_async(sum, lane, to, shared.slices_ready);
 #endif
   }
 

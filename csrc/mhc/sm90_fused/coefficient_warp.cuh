@@ -13,8 +13,8 @@ SLOTMAP_DEVICE void send_pre_mix(const Cta& cta, int tile, float mix) {
   const auto of_stream = [&](int i) { return __shfl_sync(kFullMask, mix, i, kStreams); };
   const float4 mixes{of_stream(0), of_stream(1), of_stream(2), of_stream(3)};
   for (int first = 0; first < cta.slices(); first += kStreams) {
-    ptx::send(mixes, first + lane % kStreams, cta.shared.mixes[stage].pre[lane / kStreams],
-              cta.shared.gated[stage]);
+    ptx::st_async(mixes, first + lane % kStreams, cta.shared.mixes[stage].pre[lane / kStreams],
+                  cta.shared.pre_mix_ready[stage]);
   }
 }
 
@@ -38,15 +38,15 @@ SLOTMAP_DEVICE float4 sum_of(Stats* by_slice, int slices, int vector) {
 }
 
 template <class Cta>
-SLOTMAP_DEVICE void finish(const Cta& cta) {
+SLOTMAP_DEVICE void run_coefficient_warp(const Cta& cta) {
   auto& shared = cta.shared;
   const int lane = threadIdx.x % kWarpSize, row = lane / kStreams;
 
-  ptx::prefetch_line(cta.params.scale.data);
-  ptx::prefetch_line(cta.params.base.data);
-  if (!cta.params.config.static_weights) ptx::wait_for_predecessor();
+  ptx::prefetch_l2(cta.params.scale.data);
+  ptx::prefetch_l2(cta.params.base.data);
+  if (!cta.params.config.static_weights) ptx::pdl_wait();
   const Coefficients<kStreams> coefficients(cta.params, kStreams);
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
   ptx::cluster_wait();
 
   if (cta.rank() >= cta.num_tiles()) ptx::cluster_arrive();
@@ -77,7 +77,7 @@ SLOTMAP_DEVICE void finish(const Cta& cta) {
     __syncwarp();
     // The other CTAs need not stay for the last Sinkhorn.
     if (tile + cta.slices() >= cta.num_tiles()) ptx::cluster_arrive();
-    coefficients.finish(logits, token, cta.has_token(tile, row));
+    coefficients.store_mixes(logits, token, cta.has_token(tile, row));
   }
 }
 

@@ -11,18 +11,18 @@
 namespace slotmap::mhc::sm90_fused {
 
 constexpr int kStreams = kTunedStreams;
-constexpr int kMaxHeldChunks = 7;  // whose weights fit in the registers beside the other warps'
-static_assert(kMaxSliceChunks == kMaxHeldChunks + 1);
+constexpr int kMaxRegisterKTiles = 7;  // whose weights fit in the registers beside the other warps'
+static_assert(kMaxSliceKTiles == kMaxRegisterKTiles + 1);
 
 // The roles. Each of the first two is whole warpgroups, and the rest share one.
-constexpr int kProjectWarps = 2 * kStreams;  // one for each strand of the slice
-constexpr int kMixWarps = 4;
-constexpr int kNormalizeWarps = 2;
-constexpr int kFirstNormalizeWarp = kProjectWarps + kMixWarps;
-constexpr int kFetchWarp = kFirstNormalizeWarp + kNormalizeWarps;
-constexpr int kFinishWarp = kFetchWarp + 1;
-constexpr int kThreads = (kFinishWarp + 1) * kWarpSize;
-enum NamedBarrier { kProjectBarrier = 1, kNormalizeBarrier };
+constexpr int kMmaWarps = 2 * kStreams;  // one for each strand of the slice
+constexpr int kPostWarps = 4;
+constexpr int kNormWarps = 2;
+constexpr int kFirstNormWarp = kMmaWarps + kPostWarps;
+constexpr int kProducerWarp = kFirstNormWarp + kNormWarps;
+constexpr int kCoefficientWarp = kProducerWarp + 1;
+constexpr int kThreads = (kCoefficientWarp + 1) * kWarpSize;
+enum NamedBarrier { kMmaBarrier = 1, kNormBarrier };
 
 // A cluster has a CTA for each slice. They take turns to finish its tiles, and between them have
 // room for the statistics of kRound tiles.
@@ -51,19 +51,19 @@ SLOTMAP_DEVICE int row_of(int index) { return index % 2 * 4 + index / 2; }
 
 // One chunk of a tile's tokens: 8 lines, as the copy engine's 128-byte swizzle lays them out.
 template <class T>
-class alignas(1024) Chunk {
+class alignas(1024) SwizzledKTile {
  public:
   static constexpr int kTokens = tokens_per_tile(sizeof(T));
 
   // Of a column in a row. It distributes over ^.
   static SLOTMAP_DEVICE int offset(int row, unsigned column) {
     const int line = column / kLineColumns * kTokens + row;
-    return line * kLineColumns + (column % kLineColumns ^ line * kVectorColumns);
+    return line * kLineColumns + (column % kLineColumns ^ line * kSwizzleColumns);
   }
 
   template <int kSize>
   SLOTMAP_DEVICE Packed<T, kSize> read(int offset) const {
-    constexpr int kPart = std::min(kSize, +kVectorColumns);
+    constexpr int kPart = std::min(kSize, +kSwizzleColumns);
     Packed<T, kPart> parts[kSize / kPart];
 #pragma unroll
     for (int i = 0; i < kSize / kPart; ++i)
@@ -79,13 +79,13 @@ class alignas(1024) Chunk {
   }
 
  private:
-  static constexpr int kLineColumns = kLineBytes / sizeof(T), kVectorColumns = 16 / sizeof(T);
+  static constexpr int kLineColumns = kLineBytes / sizeof(T), kSwizzleColumns = 16 / sizeof(T);
 
-  T elements_[kTokens * kChunkColumns];
+  T elements_[kTokens * kKTileColumns];
 };
 
 // A tile's mixes, as the caller gave them; `pre` may come from the tile's finish warp instead.
-struct alignas(16) Mixes {
+struct alignas(16) StagedMixes {
   float post[kTileTokens][kStreams];
   float comb[kTileTokens][kStreams][kStreams];
   float pre[kTileTokens][kStreams];
@@ -99,95 +99,96 @@ struct alignas(16) Stats {
 };
 
 // A thread's weights for an eighth chunk, padded so that a warp's loads cover all banks.
-struct LastWeights : TileProduct<1> {
+struct LastWeights : WarpMma<1> {
   uint4 padding;
 };
 
-template <class T, int kChunks, int kDepth>
+template <class T, int kKTiles, int kNumStages>
 struct SharedWith {
-  static constexpr int kStages = kDepth;
+  static constexpr int kStages = kNumStages;
   // A CTA that sends tile t's norms has released tile t - kStages. So every CTA has fetched that
   // tile, and has released tile t - 2 * kStages, whose slot this is.
   static constexpr int kNormSlots = 2 * kStages;
 
   // A ring of stages, each a tile's slice.
-  Chunk<T> streams[kStages][kStreams][kChunks];  // the residual; the post step works in place
-  Chunk<T> spare[kStages][kChunks];              // x, then the collapse until its norm arrives
-  Mixes mixes[kStages];
-  ptx::Barrier fetched[kStages], posted[kStages], gated[kStages], released[kStages];
+  SwizzledKTile<T> streams[kStages][kStreams]
+                          [kKTiles];         // the residual; the post step works in place
+  SwizzledKTile<T> spare[kStages][kKTiles];  // x, then the collapse until its norm arrives
+  StagedMixes mixes[kStages];
+  ptx::Mbarrier full[kStages], posted[kStages], pre_mix_ready[kStages], empty[kStages];
 
-  std::array<LastWeights, (kChunks > kMaxHeldChunks) * kProjectWarps * kWarpSize> last_weights;
-  Stats warp_stats[2][kProjectWarps];
+  std::array<LastWeights, (kKTiles > kMaxRegisterKTiles) * kMmaWarps * kWarpSize> last_weights;
+  Stats warp_stats[2][kMmaWarps];
   Stats cta_stats[kRound], total_stats;  // the first is [turns, slices]
-  ptx::Barrier weights_loaded, stats_ready[kMaxTurns], stats_read[kMaxTurns];
+  ptx::Mbarrier weights_loaded, stats_ready[kMaxTurns], stats_read[kMaxTurns];
 
-  alignas(16) float gain[kChunks * kChunkColumns];
+  alignas(16) float gain[kKTiles * kKTileColumns];
   float norms[kNormSlots][kTileTokens][kMaxSlices];  // every slice's sum of squares
-  ptx::Barrier collapsed[kNormSlots];
+  ptx::Mbarrier norms_ready[kNormSlots];
 
   SLOTMAP_DEVICE void init_barriers() {
     for (int stage = 0; stage < kStages; ++stage) {
-      fetched[stage].init(1);
-      posted[stage].init(kMixWarps * kWarpSize);
-      gated[stage].init(1);
-      released[stage].init(kNormalizeWarps * kWarpSize + 1);  // and one for the project warps
+      full[stage].init(1);
+      posted[stage].init(kPostWarps * kWarpSize);
+      pre_mix_ready[stage].init(1);
+      empty[stage].init(kNormWarps * kWarpSize + 1);  // and one for the project warps
     }
-    for (ptx::Barrier& barrier : collapsed) barrier.init(kMixWarps * kWarpSize);
-    weights_loaded.init(kProjectWarps * kWarpSize);
-    for (ptx::Barrier& barrier : stats_ready) barrier.init(kWarpSize);
-    for (ptx::Barrier& barrier : stats_read) barrier.init(kWarpSize);
-    ptx::Barrier::publish_inits();
+    for (ptx::Mbarrier& barrier : norms_ready) barrier.init(kPostWarps * kWarpSize);
+    weights_loaded.init(kMmaWarps * kWarpSize);
+    for (ptx::Mbarrier& barrier : stats_ready) barrier.init(kWarpSize);
+    for (ptx::Mbarrier& barrier : stats_read) barrier.init(kWarpSize);
+    ptx::Mbarrier::fence_init();
   }
 };
 
-template <class T, int kChunks, int kDepth = kMaxStages>
-constexpr int deepest_ring() {
-  if constexpr (sizeof(SharedWith<T, kChunks, kDepth>) <= kMaxSharedBytes) {
-    static_assert(kDepth > 3, "the mix warps hold three stages, and one must be in flight");
-    return kDepth;
+template <class T, int kKTiles, int kNumStages = kMaxStages>
+constexpr int most_stages() {
+  if constexpr (sizeof(SharedWith<T, kKTiles, kNumStages>) <= kMaxSharedBytes) {
+    static_assert(kNumStages > 3, "the mix warps hold three stages, and one must be in flight");
+    return kNumStages;
   } else {
-    return deepest_ring<T, kChunks, kDepth - 1>();
+    return most_stages<T, kKTiles, kNumStages - 1>();
   }
 }
 
 // A tile's place in a ring of buffers, and the phase of that place's barriers.
 template <int kSize>
-struct RingPlace {
+struct PipelineState {
   int index, phase;
 
-  SLOTMAP_DEVICE explicit RingPlace(unsigned tile) : index(tile % kSize), phase(tile / kSize) {}
+  SLOTMAP_DEVICE explicit PipelineState(unsigned tile) : index(tile % kSize), phase(tile / kSize) {}
 };
 
 // Clusters take the batch's tiles in turn. Each numbers its own from 0.
 //
 // kIsFull promises kMaxSlices slices with all their chunks. Otherwise those past the end of the row
 // are fetched as zeros, meet weights of zero, and are not stored.
-template <class Element, int kSliceChunks, bool kIsFull>
+template <class Element, int kSliceKTiles, bool kIsFull>
 struct CtaOf {
   using T = Element;
-  static constexpr int kTokens = Chunk<T>::kTokens;
-  static constexpr int kChunks = kSliceChunks;
-  static constexpr int kHeldChunks = std::min(kChunks, kMaxHeldChunks);
-  using Shared = SharedWith<T, kChunks, deepest_ring<T, kChunks>()>;
+  static constexpr int kTokens = SwizzledKTile<T>::kTokens;
+  static constexpr int kKTiles = kSliceKTiles;
+  static constexpr int kRegisterKTiles = std::min(kKTiles, kMaxRegisterKTiles);
+  using Shared = SharedWith<T, kKTiles, most_stages<T, kKTiles>()>;
   static constexpr int kStages = Shared::kStages;
-  using Stage = RingPlace<kStages>;
-  using NormSlot = RingPlace<Shared::kNormSlots>;
+  using StageState = PipelineState<kStages>;
+  using NormSlotState = PipelineState<Shared::kNormSlots>;
 
   const KernelParams& params;
   Shared& shared;
 
   SLOTMAP_DEVICE int hidden() const {
-    return kIsFull ? kMaxSlices * kChunks * kChunkColumns : params.hidden;
+    return kIsFull ? kMaxSlices * kKTiles * kKTileColumns : params.hidden;
   }
-  SLOTMAP_DEVICE bool has_chunk(int chunk) const {
-    return kIsFull || first_column() + chunk * kChunkColumns < params.hidden;
+  SLOTMAP_DEVICE bool has_k_tile(int k_tile) const {
+    return kIsFull || first_column() + k_tile * kKTileColumns < params.hidden;
   }
   SLOTMAP_DEVICE int slices() const { return kIsFull ? kMaxSlices : gridDim.x; }
   SLOTMAP_DEVICE int rank() const { return blockIdx.x; }
   // The CTA that finishes a tile, and which of its turns in the round that is.
   SLOTMAP_DEVICE int owner(int tile) const { return tile & (slices() - 1); }
   SLOTMAP_DEVICE int turn(unsigned tile) const { return tile % kRound >> log2_slices(hidden()); }
-  SLOTMAP_DEVICE int first_column() const { return rank() * kChunks * kChunkColumns; }
+  SLOTMAP_DEVICE int first_column() const { return rank() * kKTiles * kKTileColumns; }
   SLOTMAP_DEVICE int num_tokens() const { return static_cast<int>(params.num_tokens); }
   SLOTMAP_DEVICE int first_token(int tile) const {
     return (tile * gridDim.y + blockIdx.y) * kTokens;

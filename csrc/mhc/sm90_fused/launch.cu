@@ -25,39 +25,39 @@ namespace {
 constexpr int kLaunchRegisters = 65536 / kThreads;
 
 // Registers a thread, by role. The weights take 24 for each chunk.
-template <int kChunks>
+template <int kKTiles>
 struct Registers {
   static constexpr int kAtLaunch = kLaunchRegisters;
-  static constexpr int kProject = std::clamp(24 * kChunks + 40, kAtLaunch, 200);
-  static constexpr int kOthers = kChunks == kMaxHeldChunks ? 48 : 64;
-  static constexpr int kMix = 4 * kAtLaunch - 2 * kProject - kOthers;
+  static constexpr int kMma = std::clamp(24 * kKTiles + 40, kAtLaunch, 200);
+  static constexpr int kOthers = kKTiles == kMaxRegisterKTiles ? 48 : 64;
+  static constexpr int kPost = 4 * kAtLaunch - 2 * kMma - kOthers;
 };
 
 template <class Cta>
 __global__ __launch_bounds__(kThreads,
-                             1) void boundary_kernel(const __grid_constant__ KernelParams params) {
+                             1) void fused_kernel(const __grid_constant__ KernelParams params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Budget = Registers<Cta::kHeldChunks>;
+  using Budget = Registers<Cta::kRegisterKTiles>;
   const Cta cta{params, *ptx::dynamic_shared<typename Cta::Shared>()};
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
 
   // Every warp passes two cluster barriers, each as late as it can. After the first, all CTAs have
   // their barriers. After the second, all that they sent has landed, and they may exit.
-  if (warp != kFetchWarp) ptx::cluster_arrive();
-  if (warp < kProjectWarps) {
-    ptx::set_registers<Budget::kAtLaunch, Budget::kProject>();
-    project(cta, warp);
-  } else if (warp < kFirstNormalizeWarp) {
-    ptx::set_registers<Budget::kAtLaunch, Budget::kMix>();
-    Mixer(cta).run();
+  if (warp != kProducerWarp) ptx::cluster_arrive();
+  if (warp < kMmaWarps) {
+    ptx::setmaxnreg<Budget::kAtLaunch, Budget::kMma>();
+    run_mma_warp(cta, warp);
+  } else if (warp < kFirstNormWarp) {
+    ptx::setmaxnreg<Budget::kAtLaunch, Budget::kPost>();
+    PostWarps(cta).run();
   } else {
-    ptx::set_registers<Budget::kAtLaunch, Budget::kOthers>();
-    if (warp == kFetchWarp) {
-      fetch(cta);
-    } else if (warp == kFinishWarp) {
-      finish(cta);
+    ptx::setmaxnreg<Budget::kAtLaunch, Budget::kOthers>();
+    if (warp == kProducerWarp) {
+      run_producer_warp(cta);
+    } else if (warp == kCoefficientWarp) {
+      run_coefficient_warp(cta);
     } else {
-      normalize(cta);
+      run_norm_warp(cta);
     }
   }
   __syncwarp();
@@ -81,15 +81,15 @@ struct Variant {
 
 template <class Cta>
 Variant variant_for() {
-  return {boundary_kernel<Cta>, sizeof(typename Cta::Shared)};
+  return {fused_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
 // By the chunks in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
 const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, false>>(),
-                               variant_for<CtaOf<bf16, kMinSliceChunks + kIndex, true>>(),
-                               variant_for<CtaOf<float, kMinSliceChunks + kIndex, false>>()}...};
-}(std::make_integer_sequence<int, kMaxSliceChunks - kMinSliceChunks + 1>());
+  return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, false>>(),
+                               variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, true>>(),
+                               variant_for<CtaOf<float, kMinSliceKTiles + kIndex, false>>()}...};
+}(std::make_integer_sequence<int, kMaxSliceKTiles - kMinSliceKTiles + 1>());
 
 using BySlices = std::array<int, kMaxSlices + 1>;
 
@@ -128,7 +128,7 @@ CUtensorMap map_slices(const void* tensor, const Params& params, unsigned stream
   constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
   const int element_bytes = size_of(params.dtype);
   const cuuint64_t row_bytes = params.hidden * element_bytes;
-  const cuuint32_t slice_bytes = chunks_per_slice(params.hidden) * kChunkColumns * element_bytes;
+  const cuuint32_t slice_bytes = k_tiles_per_slice(params.hidden) * kKTileColumns * element_bytes;
   const cuuint64_t sizes[] = {kLine, cuuint64_t(params.num_tokens), row_bytes / kLineBytes,
                               streams};
   const cuuint64_t strides[] = {streams * row_bytes, kLineBytes, row_bytes};
@@ -152,19 +152,19 @@ int max_clusters(int hidden, const StreamGuard& on) {
   return clusters.get(on.gpu(), [&] { return configure(on); })[count_slices(hidden)];
 }
 
-bool fits(const Params& params) { return is_sliced(params) && params.dtype != DType::kFloat16; }
+bool fits(const Params& params) { return is_fusable(params) && params.dtype != DType::kFloat16; }
 
 void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   KernelParams p{params};
   p.residual_map = map_slices(params.residual, params, kStreams);
   if (params.x) p.x_map = map_slices(params.x, params, 1);
-  const int chunks = chunks_per_slice(params.hidden);
-  const bool is_full = params.hidden == kMaxSlices * chunks * kChunkColumns;
+  const int k_tiles = k_tiles_per_slice(params.hidden);
+  const bool is_full = params.hidden == kMaxSlices * k_tiles * kKTileColumns;
   const Variant& variant =
-      kVariants[chunks - kMinSliceChunks][params.dtype == DType::kFloat32 ? 2 : is_full];
+      kVariants[k_tiles - kMinSliceKTiles][params.dtype == DType::kFloat32 ? 2 : is_full];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
-  const int clusters = count_shares(tiles, max_clusters);
+  const int clusters = count_token_splits(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;
   slotmap::launch(variant.kernel, variant.shape(count_slices(params.hidden), clusters), on, p);

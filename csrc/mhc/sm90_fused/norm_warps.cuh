@@ -6,8 +6,8 @@
 
 namespace slotmap::mhc::sm90_fused {
 
-constexpr int kNormLanes = kNormalizeWarps * kWarpSize / kTileTokens;  // of a token
-constexpr int kNormColumns = kChunkColumns / kNormLanes;               // of a lane
+constexpr int kNormLanes = kNormWarps * kWarpSize / kTileTokens;  // of a token
+constexpr int kNormColumns = kKTileColumns / kNormLanes;          // of a lane
 static_assert(kNormLanes == kMaxSlices / 2);
 
 // Puts the slice's gain in shared memory as fp32: ones, if the op has no norm.
@@ -15,50 +15,50 @@ template <class Cta>
 SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
   const Weights& weights = cta.params.norm_weight;
   const int column = thread * kNormColumns, index = cta.first_column() + column;
-  if (column < Cta::kChunks * kChunkColumns) {
+  if (column < Cta::kKTiles * kKTileColumns) {
     Floats<kNormColumns> gain;
     gain.fill(1.f);
-    if (weights.data && cta.has_chunk(column / kChunkColumns)) {
-      ptx::prefetch_line(weights.address(index));
-      if (!cta.params.config.static_weights) ptx::wait_for_predecessor();
+    if (weights.data && cta.has_k_tile(column / kKTileColumns)) {
+      ptx::prefetch_l2(weights.address(index));
+      if (!cta.params.config.static_weights) ptx::pdl_wait();
       gain = load_weights<kNormColumns>(weights, index);
     }
     store(cta.shared.gain + column, narrow<float>(gain));
   }
   __syncwarp();
-  ptx::sync_roles<kNormalizeBarrier>(kNormalizeWarps * kWarpSize);
+  ptx::named_barrier_sync<kNormBarrier>(kNormWarps * kWarpSize);
 }
 
 template <class Cta>
-SLOTMAP_DEVICE void normalize(const Cta& cta) {
+SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
   const KernelParams& p = cta.params;
   auto& shared = cta.shared;
-  const int thread = threadIdx.x - kFirstNormalizeWarp * kWarpSize;
+  const int thread = threadIdx.x - kFirstNormWarp * kWarpSize;
   const int row = thread / kNormLanes, lane = thread % kNormLanes, column = lane * kNormColumns;
 
   load_gain(cta, thread);
   ptx::cluster_wait();
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
 
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
     const int stage = tile % cta.kStages, token = cta.first_token(tile) + row;
-    const typename Cta::NormSlot slot(tile);
-    shared.collapsed[slot.index].wait_for_cluster(slot.phase);
+    const typename Cta::NormSlotState slot(tile);
+    shared.norms_ready[slot.index].wait_for_cluster(slot.phase);
     const float squares = sum_of_slices(shared.norms[slot.index][row], cta.slices(), lane);
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
     if (p.layer_input && cta.has_token(tile, row)) {
       auto* const out = cta.address(p.layer_input, token, column);
 #pragma unroll 2  // more would spill
-      for (int chunk = 0; chunk < Cta::kChunks && cta.has_chunk(chunk); ++chunk) {
-        const auto& held = shared.spare[stage][chunk];
-        const auto gain = widen(load<kNormColumns>(shared.gain + chunk * kChunkColumns + column));
+      for (int k_tile = 0; k_tile < Cta::kKTiles && cta.has_k_tile(k_tile); ++k_tile) {
+        const auto& held = shared.spare[stage][k_tile];
+        const auto gain = widen(load<kNormColumns>(shared.gain + k_tile * kKTileColumns + column));
         store(
-            out + chunk * kChunkColumns,
+            out + k_tile * kKTileColumns,
             normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain));
       }
     }
-    shared.released[stage].arrive();
+    shared.empty[stage].arrive();
   }
   __syncwarp();
   ptx::cluster_arrive();

@@ -9,20 +9,20 @@
 namespace slotmap::mhc::sm90_fused {
 
 template <class Cta>
-class Mixer {
+class PostWarps {
   using T = typename Cta::T;
 
  public:
-  SLOTMAP_DEVICE explicit Mixer(const Cta& cta)
+  SLOTMAP_DEVICE explicit PostWarps(const Cta& cta)
       : cta_(cta),
         p_(cta.params),
         shared_(cta.shared),
-        row_(row_of(threadIdx.x / kLeaves % kTileTokens)),
-        leaf_(threadIdx.x % kLeaves) {}
+        row_(row_of(threadIdx.x / kKTileLanes % kTileTokens)),
+        lane_(threadIdx.x % kKTileLanes) {}
 
   SLOTMAP_DEVICE void run() {
     ptx::cluster_wait();
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     // After its post step, a tile's own mix goes to another CTA and back: do other tiles meanwhile.
     const int lead = p_.x ? 2 : 0;
     for (int tile = -lead; tile < cta_.num_tiles(); ++tile) {
@@ -33,11 +33,11 @@ class Mixer {
   }
 
  private:
-  static_assert(kLeaves == kMaxSlices, "a token's lanes also stand for the cluster's CTAs");
-  static constexpr int kChunks = Cta::kChunks;
-  using Stage = typename Cta::Stage;
-  using Leaf = Packed<T, kLeafColumns>;
-  static constexpr int kPostColumns = kLeafColumns * Cta::kTokens / kTileTokens;
+  static_assert(kKTileLanes == kMaxSlices, "a token's lanes also stand for the cluster's CTAs");
+  static constexpr int kKTiles = Cta::kKTiles;
+  using StageState = typename Cta::StageState;
+  using Vector = Packed<T, kVectorColumns>;
+  static constexpr int kPostColumns = kVectorColumns * Cta::kTokens / kTileTokens;
 
   SLOTMAP_DEVICE int token_row() const {
     return Cta::kTokens == kTileTokens ? row_ : row_ % Cta::kTokens;
@@ -47,35 +47,35 @@ class Mixer {
   // This lane's kWidth columns of a chunk.
   template <int kWidth>
   static SLOTMAP_DEVICE int column() {
-    return threadIdx.x * kWidth % kChunkColumns;
+    return threadIdx.x * kWidth % kKTileColumns;
   }
   template <int kWidth>
-  SLOTMAP_DEVICE Packed<T, kWidth> read(const Chunk<T>& chunk) const {
-    return chunk.template read<kWidth>(chunk.offset(token_row(), column<kWidth>()));
+  SLOTMAP_DEVICE Packed<T, kWidth> read(const SwizzledKTile<T>& k_tile) const {
+    return k_tile.template read<kWidth>(k_tile.offset(token_row(), column<kWidth>()));
   }
   template <int kWidth>
-  SLOTMAP_DEVICE void write(Chunk<T>& chunk, Packed<T, kWidth> values) const {
-    chunk.write(chunk.offset(token_row(), column<kWidth>()), values);
+  SLOTMAP_DEVICE void write(SwizzledKTile<T>& k_tile, Packed<T, kWidth> values) const {
+    k_tile.write(k_tile.offset(token_row(), column<kWidth>()), values);
   }
 
-  template <int kWidth = kLeafColumns>
-  SLOTMAP_DEVICE auto read_streams(Stage stage, int chunk) const {
+  template <int kWidth = kVectorColumns>
+  SLOTMAP_DEVICE auto read_streams(StageState stage, int k_tile) const {
     std::array<Packed<T, kWidth>, kStreams> streams;
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      streams[i] = read<kWidth>(shared_.streams[stage.index][i][chunk]);
+      streams[i] = read<kWidth>(shared_.streams[stage.index][i][k_tile]);
     }
     return streams;
   }
 
   SLOTMAP_DEVICE void post(int tile) {
-    const Stage stage(tile);
+    const StageState stage(tile);
     T* const out =
         cta_.address(p_.new_residual, int64_t{token(tile)} * kStreams, column<kPostColumns>());
     const bool live = token(tile) < cta_.num_tokens();
-    shared_.fetched[stage.index].wait(stage.phase);
+    shared_.full[stage.index].wait(stage.phase);
 
-    const Mixes& given = shared_.mixes[stage.index];
+    const StagedMixes& given = shared_.mixes[stage.index];
     const auto mixes = read_post_mixes<kStreams>(given.post[token_row()],
                                                  given.comb[token_row()][0], p_.comb_mix, 0);
 
@@ -83,79 +83,83 @@ class Mixer {
     auto next = read_streams<kPostColumns>(stage, 0);
     auto next_x = read<kPostColumns>(shared_.spare[stage.index][0]);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
       const Columns before(next);
       const auto x = widen(next_x);
-      if (chunk + 1 < kChunks) {
-        next = read_streams<kPostColumns>(stage, chunk + 1);
-        next_x = read<kPostColumns>(shared_.spare[stage.index][chunk + 1]);
+      if (k_tile + 1 < kKTiles) {
+        next = read_streams<kPostColumns>(stage, k_tile + 1);
+        next_x = read<kPostColumns>(shared_.spare[stage.index][k_tile + 1]);
       }
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) {
         const auto after = before.post(j, x, mixes);
-        write(shared_.streams[stage.index][j][chunk], after);
-        if (live && cta_.has_chunk(chunk)) {
-          store(out + j * cta_.hidden() + chunk * kChunkColumns, after);
+        write(shared_.streams[stage.index][j][k_tile], after);
+        if (live && cta_.has_k_tile(k_tile)) {
+          store(out + j * cta_.hidden() + k_tile * kKTileColumns, after);
         }
       }
     }
     shared_.posted[stage.index].arrive();
-    if (kPostColumns < kLeafColumns) __syncwarp();  // the collapse reads what other lanes wrote
+    if (kPostColumns < kVectorColumns) __syncwarp();  // the collapse reads what other lanes wrote
   }
 
   // Leaves the collapse in the stage's spare chunks, and returns the slice's sum of squares.
   template <class Collapsed>
-  SLOTMAP_DEVICE float hold(Stage stage, Collapsed collapsed) {
-    Leaf leaves[kChunks];
+  SLOTMAP_DEVICE float hold(StageState stage, Collapsed collapsed) {
+    Vector vectors[kKTiles];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) leaves[chunk] = collapsed(chunk);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) vectors[k_tile] = collapsed(k_tile);
     SliceSquares squares;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (Cta::has_row(row_)) write(shared_.spare[stage.index][chunk], leaves[chunk]);
-      squares.add(leaves[chunk]);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+      if (Cta::has_row(row_)) write(shared_.spare[stage.index][k_tile], vectors[k_tile]);
+      squares.add(vectors[k_tile]);
     }
     return squares.total();
   }
 
   // The norms are exchanged even if the op has none, since that keeps the CTAs in step.
   SLOTMAP_DEVICE void collapse(int tile) {
-    const Stage stage(tile);
-    if (!p_.x) shared_.fetched[stage.index].wait(stage.phase);
+    const StageState stage(tile);
+    if (!p_.x) shared_.full[stage.index].wait(stage.phase);
     float squares = 0.f;
     if (p_.collapse == Collapse::kFirst) {
-      squares = hold(stage, [&](int chunk) {
-        return read<kLeafColumns>(shared_.streams[stage.index][0][chunk]);
+      squares = hold(stage, [&](int k_tile) {
+        return read<kVectorColumns>(shared_.streams[stage.index][0][k_tile]);
       });
     } else if (p_.collapse != Collapse::kNone) {
-      if (p_.collapse == Collapse::kOwn) shared_.gated[stage.index].wait_for_cluster(stage.phase);
+      if (p_.collapse == Collapse::kOwn)
+        shared_.pre_mix_ready[stage.index].wait_for_cluster(stage.phase);
       const Floats<kStreams> mix =
           widen(load<kStreams>(shared_.mixes[stage.index].pre[token_row()]));
-      squares = hold(stage, [&](int chunk) {
-        return narrow<T>(Columns(read_streams(stage, chunk)).collapse(mix));
+      squares = hold(stage, [&](int k_tile) {
+        return narrow<T>(Columns(read_streams(stage, k_tile)).collapse(mix));
       });
     }
-    const int slot = typename Cta::NormSlot(tile).index;
-    const bool sends = leaf_ < cta_.slices();
+    const int slot = typename Cta::NormSlotState(tile).index;
+    const bool sends = lane_ < cta_.slices();
     if (sends) {
-      ptx::send(squares, leaf_, &shared_.norms[slot][row_][cta_.rank()], shared_.collapsed[slot]);
+      ptx::st_async(squares, lane_, &shared_.norms[slot][row_][cta_.rank()],
+                    shared_.norms_ready[slot]);
     }
 
     if (has_optional_outputs(p_) && cta_.has_token(tile, row_)) {
 #pragma unroll 1
-      for (int chunk = 0; chunk < kChunks && cta_.has_chunk(chunk); ++chunk) {
-        write_optional_outputs(p_, Columns(read_streams(stage, chunk)), [&](void* to, Leaf leaf) {
-          store(cta_.address(to, token(tile), chunk * kChunkColumns + leaf_ * kLeafColumns), leaf);
-        });
+      for (int k_tile = 0; k_tile < kKTiles && cta_.has_k_tile(k_tile); ++k_tile) {
+        write_optional_outputs(
+            p_, Columns(read_streams(stage, k_tile)), [&](void* to, Vector vector) {
+              store(cta_.address(to, token(tile), k_tile * kKTileColumns + lane_ * kVectorColumns),
+                    vector);
+            });
       }
     }
-    shared_.collapsed[slot].arrive(sends * sizeof squares);  // as much comes in as goes out
+    shared_.norms_ready[slot].arrive(sends * sizeof squares);  // as much comes in as goes out
   }
 
   const Cta& cta_;
   const KernelParams& p_;
   typename Cta::Shared& shared_;
-  const int row_, leaf_;
+  const int row_, lane_;
 };
 
 }  // namespace slotmap::mhc::sm90_fused

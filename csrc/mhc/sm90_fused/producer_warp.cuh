@@ -12,8 +12,8 @@ template <class Cta>
 SLOTMAP_DEVICE void prefetch_tile(const Cta& cta, int tile) {
   const KernelParams& p = cta.params;
   if (ptx::elect_one()) {
-    ptx::prefetch_box(p.residual_map, cta.first_token(tile), cta.first_line());
-    if (p.x) ptx::prefetch_box(p.x_map, cta.first_token(tile), cta.first_line());
+    ptx::tma_prefetch(p.residual_map, cta.first_token(tile), cta.first_line());
+    if (p.x) ptx::tma_prefetch(p.x_map, cta.first_token(tile), cta.first_line());
   }
   __syncwarp();
 }
@@ -24,51 +24,51 @@ SLOTMAP_DEVICE void prefetch_first_tile(const Cta& cta) {
   const KernelParams& p = cta.params;
   prefetch_tile(cta, 0);
   const int token = min(cta.first_token(0) + cta.rank() % Cta::kTokens, cta.num_tokens() - 1);
-  if (p.x) ptx::prefetch_line(p.post_mix + token * kStreams);
-  if (p.comb_mix) ptx::prefetch_line(p.comb_mix + token * kStreams * kStreams);
-  if (p.pre_mix) ptx::prefetch_line(p.pre_mix + token * kStreams);
+  if (p.x) ptx::prefetch_l2(p.post_mix + token * kStreams);
+  if (p.comb_mix) ptx::prefetch_l2(p.comb_mix + token * kStreams * kStreams);
+  if (p.pre_mix) ptx::prefetch_l2(p.pre_mix + token * kStreams);
 }
 
 template <class Cta>
-SLOTMAP_DEVICE void fetch_tile(const Cta& cta, int tile, ptx::CachePolicy policy) {
+SLOTMAP_DEVICE void load_tile(const Cta& cta, int tile, ptx::CachePolicy policy) {
   const KernelParams& p = cta.params;
   auto& shared = cta.shared;
-  const int stage = typename Cta::Stage(tile).index;
+  const int stage = typename Cta::StageState(tile).index;
   const int token = cta.first_token(tile), line = cta.first_line();
   const int mix_bytes = min(+Cta::kTokens, cta.num_tokens() - token) * kStreams * sizeof(float);
   const int64_t mix_offset = int64_t{token} * kStreams;
-  ptx::Barrier& fetched = shared.fetched[stage];
-  Mixes& mixes = shared.mixes[stage];
+  ptx::Mbarrier& full = shared.full[stage];
+  StagedMixes& mixes = shared.mixes[stage];
 
-  ptx::wait_for_predecessor();  // this late, so that the first tile's addresses are ready
+  ptx::pdl_wait();  // this late, so that the first tile's addresses are ready
   if (!ptx::elect_one()) return;
   int bytes = sizeof shared.streams[stage];
-  ptx::copy_box(shared.streams[stage], p.residual_map, token, line, fetched, policy);
+  ptx::tma_load(shared.streams[stage], p.residual_map, token, line, full, policy);
   if (p.x) {
     bytes += sizeof shared.spare[stage] + mix_bytes;
-    ptx::copy_box(shared.spare[stage], p.x_map, token, line, fetched, policy);
-    ptx::copy_bytes(mixes.post, p.post_mix + mix_offset, mix_bytes, fetched);
+    ptx::tma_load(shared.spare[stage], p.x_map, token, line, full, policy);
+    ptx::tma_load_1d(mixes.post, p.post_mix + mix_offset, mix_bytes, full);
   }
   if (p.comb_mix) {
     bytes += mix_bytes * kStreams;
-    ptx::copy_bytes(mixes.comb, p.comb_mix + mix_offset * kStreams, mix_bytes * kStreams, fetched);
+    ptx::tma_load_1d(mixes.comb, p.comb_mix + mix_offset * kStreams, mix_bytes * kStreams, full);
   }
   if (p.pre_mix) {
     bytes += mix_bytes;
-    ptx::copy_bytes(mixes.pre, p.pre_mix + mix_offset, mix_bytes, fetched);
+    ptx::tma_load_1d(mixes.pre, p.pre_mix + mix_offset, mix_bytes, full);
   }
-  fetched.arrive(bytes);
-  if (p.collapse == Collapse::kOwn) shared.gated[stage].arrive(sizeof mixes.pre);
+  full.arrive(bytes);
+  if (p.collapse == Collapse::kOwn) shared.pre_mix_ready[stage].arrive(sizeof mixes.pre);
 }
 
 template <class Cta>
-SLOTMAP_DEVICE void fetch(const Cta& cta) {
+SLOTMAP_DEVICE void run_producer_warp(const Cta& cta) {
   auto& shared = cta.shared;
   if (ptx::elect_one()) shared.init_barriers();
   __syncwarp();
   ptx::cluster_arrive();
   prefetch_first_tile(cta);
-  const auto policy = ptx::CachePolicy::first_out_if(cta.params.evicts_first);
+  const auto policy = ptx::CachePolicy::evict_first_if(cta.params.evicts_first);
 
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
     // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.
@@ -77,9 +77,9 @@ SLOTMAP_DEVICE void fetch(const Cta& cta) {
       prefetch_tile(cta, tile);
       shared.weights_loaded.wait(0);
     }
-    if (const typename Cta::Stage stage(tile); stage.phase > 0) {
-      shared.released[stage.index].wait(stage.phase - 1);
-      ptx::fence_copy_engine();
+    if (const typename Cta::StageState stage(tile); stage.phase > 0) {
+      shared.empty[stage.index].wait(stage.phase - 1);
+      ptx::fence_proxy_async();
     }
     // A place in `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages
     // tiles ahead of this one, so holding back tile t + 8 here keeps them all from overrunning it.
@@ -87,7 +87,7 @@ SLOTMAP_DEVICE void fetch(const Cta& cta) {
         finished >= 0 && cta.owner(finished) == cta.rank()) {
       shared.stats_read[cta.turn(finished)].wait(finished / kRound);
     }
-    fetch_tile(cta, tile, policy);
+    load_tile(cta, tile, policy);
     __syncwarp();
     // This warp made the barriers, so the first tile need not wait for the cluster. Any later, and
     // it could block on warps that racecheck holds at their own wait until this one has come.

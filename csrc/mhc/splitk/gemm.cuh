@@ -25,36 +25,36 @@ struct alignas(16) Stage {
 };
 
 // A tile's statistics, by block of mixes and by stream.
-using StrandStats = float[kTileTokens][kFirstMixStat + kBlockMixes];
-using TileStats = StrandStats[kTileBlocks][kTunedStreams];
+using WarpStats = float[kTileTokens][kFirstMixStat + kBlockMixes];
+using TileStats = WarpStats[kTileBlocks][kTunedStreams];
 
-constexpr int kShallowRing = 2;
+constexpr int kMinStages = 2;
 
 template <class T, int kSteps>
-struct SpanCta {
-  using Held = Stage<T, kSteps>;
-  static constexpr int kDeepRing = std::clamp<int>(150 * 1024 / sizeof(Held), 3, 6);
+struct GemmCta {
+  using StageBuffer = Stage<T, kSteps>;
+  static constexpr int kMaxStages = std::clamp<int>(150 * 1024 / sizeof(StageBuffer), 3, 6);
 
   struct Shared {
     TileStats stats[2];
-    Held ring[kDeepRing];  // a launch has the stages that it needs
+    StageBuffer ring[kMaxStages];  // a launch has the stages that it needs
   };
 
-  const PassParams& p;
+  const GemmParams& p;
   Shared& shared;
 
   static SLOTMAP_DEVICE int first_token() { return blockIdx.y * kTileTokens; }
   static SLOTMAP_DEVICE int stride() { return gridDim.y * kTileTokens; }
-  static SLOTMAP_DEVICE int first_column() { return blockIdx.x * Held::kColumns; }
-  static SLOTMAP_DEVICE void meet() { ptx::sync_roles(blockDim.x); }
+  static SLOTMAP_DEVICE int first_column() { return blockIdx.x * StageBuffer::kColumns; }
+  static SLOTMAP_DEVICE void sync_tile() { ptx::named_barrier_sync(blockDim.x); }
 
   // A stage is known by its distance from the first, in bytes.
-  SLOTMAP_DEVICE int after(int stage) const {
-    stage += sizeof(Held);
-    return stage == p.depth * sizeof(Held) ? 0 : stage;
+  SLOTMAP_DEVICE int next_stage(int stage) const {
+    stage += sizeof(StageBuffer);
+    return stage == p.num_stages * sizeof(StageBuffer) ? 0 : stage;
   }
   template <class U>
-  static SLOTMAP_DEVICE U* in(int stage, U* in_first_stage) {
+  static SLOTMAP_DEVICE U* in_stage(int stage, U* in_first_stage) {
     return reinterpret_cast<U*>(reinterpret_cast<char*>(in_first_stage) + stage);
   }
 };
@@ -62,25 +62,25 @@ struct SpanCta {
 // A warp for each step of the span. Together they fetch a tile, and post it in place. A lane has
 // 8 columns of one token, in one vector of each row or, for fp32, in two.
 template <class T, int kSteps>
-class Poster : SpanCta<T, kSteps> {
-  using Cta = SpanCta<T, kSteps>;
-  using Cta::p, Cta::in;
-  using Held = typename Cta::Held;
+class Producer : GemmCta<T, kSteps> {
+  using Cta = GemmCta<T, kSteps>;
+  using Cta::p, Cta::in_stage;
+  using StageBuffer = typename Cta::StageBuffer;
 
  public:
-  SLOTMAP_DEVICE explicit Poster(const Cta& cta) : Cta(cta) {
+  SLOTMAP_DEVICE explicit Producer(const Cta& cta) : Cta(cta) {
     const int warp = threadIdx.x / kWarpSize, first_row = warp * kWarpSize / kRowLanes;
     const int at = threadIdx.x % kRowLanes * kWidth;
-    Held& held = cta.shared.ring[0];
+    StageBuffer& staged = cta.shared.ring[0];
     row_ = threadIdx.x / kRowLanes;
     column_ = Cta::first_column() + at;
-    held_ = ptx::at_hand(held.streams[0][row_] + at);
-    mixes_ = ptx::at_hand(held.mixes[warp][row_ - first_row][0]);
+    staged_ = ptx::keep_in_register(staged.streams[0][row_] + at);
+    mixes_ = ptx::keep_in_register(staged.mixes[warp][row_ - first_row][0]);
 
     // The first five of each eight lanes copy a token's mixes.
     const int row = threadIdx.x % kWarpSize / 8, vector = threadIdx.x % 8;
     const bool copies = vector == 0 || (p.comb_mix && vector <= kTunedStreams);
-    mix_copy_ = {.to = ptx::at_hand(held.mixes[warp][row][copies ? vector : 0]),
+    mix_copy_ = {.to = ptx::keep_in_register(staged.mixes[warp][row][copies ? vector : 0]),
                  .from = vector == 0 ? p.post_mix : p.comb_mix + (vector - 1) * kTunedStreams,
                  .pitch = vector == 0 ? kTunedStreams : kTunedStreams * kTunedStreams,
                  .row = copies ? first_row + row : -1};
@@ -91,32 +91,33 @@ class Poster : SpanCta<T, kSteps> {
     int requested = Cta::first_token(), free_stage = 0;
     const auto request = [&] {
       if (requested < p.partials.num_tokens) fetch<kPosts>(free_stage, requested);
-      ptx::end_copy_group();
-      requested += Cta::stride(), free_stage = this->after(free_stage);
+      ptx::cp_async_commit();
+      requested += Cta::stride(), free_stage = this->next_stage(free_stage);
     };
-    ptx::take_turn();
+    ptx::pdl_wait_and_launch_dependents();
 #pragma unroll 1
-    for (int ahead = 1; ahead < p.depth; ++ahead) request();
+    for (int ahead = 1; ahead < p.num_stages; ++ahead) request();
 #pragma unroll 1
     for (int tile = Cta::first_token(); tile < p.partials.num_tokens; tile += Cta::stride()) {
-      p.depth == kShallowRing ? ptx::wait_for_copy_groups<kShallowRing - 2>()
-                              : ptx::wait_for_copy_groups<Cta::kDeepRing - 2>();
-      if (kPosts) post(this->after(free_stage), tile + row_);
-      Cta::meet();
+      p.num_stages == kMinStages ? ptx::cp_async_wait<kMinStages - 2>()
+                                 : ptx::cp_async_wait<Cta::kMaxStages - 2>();
+      if (kPosts) post(this->next_stage(free_stage), tile + row_);
+      Cta::sync_tile();
       request();
     }
-    Cta::meet();
+    Cta::sync_tile();
   }
 
  private:
-  static constexpr int kWidth = 16 / sizeof(T), kRowLanes = Held::kColumns / kLaneColumns;
-  static constexpr int kRows = kTileTokens * Held::kPitch;  // from one stream to the next, or to x
+  static constexpr int kWidth = 16 / sizeof(T), kRowLanes = StageBuffer::kColumns / kLaneColumns;
+  static constexpr int kRows =
+      kTileTokens * StageBuffer::kPitch;  // from one stream to the next, or to x
 
   // Calls body(columns after the lane's first, exists) for each of its vectors.
   template <class Body>
   SLOTMAP_DEVICE void for_each_vector(int token, Body body) const {
 #pragma unroll
-    for (int at = 0; at < Held::kColumns; at += kRowLanes * kWidth) {
+    for (int at = 0; at < StageBuffer::kColumns; at += kRowLanes * kWidth) {
       body(at, (token < p.partials.num_tokens) & (column_ + at < p.hidden));
     }
   }
@@ -129,47 +130,47 @@ class Poster : SpanCta<T, kSteps> {
   // What lies past the batch or the row arrives as zeros.
   template <bool kPosts>
   SLOTMAP_DEVICE void fetch(int stage, int tile) const {
-    T* const to = in(stage, held_);
+    T* const to = in_stage(stage, staged_);
     const int token = tile + row_;
     for_each_vector(token, [&](int at, bool exists) {
 #pragma unroll
       for (int i = 0; i < kTunedStreams; ++i) {
         const T* const from = first_vector(p.residual, token * kTunedStreams + i);
-        ptx::copy_vector(to + i * kRows + at, from + at, exists);
+        ptx::cp_async(to + i * kRows + at, from + at, exists);
       }
       if (kPosts) {
-        ptx::copy_vector(to + kTunedStreams * kRows + at, first_vector(p.x, token) + at, exists);
+        ptx::cp_async(to + kTunedStreams * kRows + at, first_vector(p.x, token) + at, exists);
       }
     });
     if (kPosts && mix_copy_.row >= 0) {
       const int token = tile + mix_copy_.row;
-      ptx::copy_vector(in(stage, mix_copy_.to), mix_copy_.from + token * mix_copy_.pitch,
-                       token < p.partials.num_tokens);
+      ptx::cp_async(in_stage(stage, mix_copy_.to), mix_copy_.from + token * mix_copy_.pitch,
+                    token < p.partials.num_tokens);
     }
   }
 
   SLOTMAP_DEVICE void post(int stage, int token) const {
-    T* const held = in(stage, held_);
-    const float* const given = in(stage, mixes_);
+    T* const staged = in_stage(stage, staged_);
+    const float* const given = in_stage(stage, mixes_);
     __syncwarp();  // other lanes have copied the mixes
     const auto mixes = read_post_mixes<kTunedStreams>(given, given + kTunedStreams, p.comb_mix, 0);
-    const auto policy = ptx::CachePolicy::last_out_if(p.residual_stays_in_l2);
+    const auto policy = ptx::CachePolicy::evict_last_if(p.residual_stays_in_l2);
     for_each_vector(token, [&](int at, bool exists) {
       std::array<Packed<T, kWidth>, kTunedStreams> streams;
 #pragma unroll
-      for (int i = 0; i < kTunedStreams; ++i) streams[i] = load<kWidth>(held + i * kRows + at);
-      streams = posted(streams, load<kWidth>(held + kTunedStreams * kRows + at), mixes);
+      for (int i = 0; i < kTunedStreams; ++i) streams[i] = load<kWidth>(staged + i * kRows + at);
+      streams = posted(streams, load<kWidth>(staged + kTunedStreams * kRows + at), mixes);
 #pragma unroll
       for (int j = 0; j < kTunedStreams; ++j) {
         T* const out = first_vector(p.new_residual, token * kTunedStreams + j) + at;
-        store(held + j * kRows + at, streams[j]);
+        store(staged + j * kRows + at, streams[j]);
         if (exists) store(out, streams[j], policy);
       }
     });
   }
 
   int row_, column_;
-  T* held_;
+  T* staged_;
   float* mixes_;
   struct {
     float* to;
@@ -181,12 +182,12 @@ class Poster : SpanCta<T, kSteps> {
 // A warp for each stream and block of mixes holds that strand's weights, and multiplies. A tile
 // later, the block's four warps add their sums, with 16 lanes for each token.
 template <class T, int kSteps>
-class Multiplier : SpanCta<T, kSteps> {
-  using Cta = SpanCta<T, kSteps>;
-  using Cta::p, Cta::shared, Cta::in;
+class MmaWarp : GemmCta<T, kSteps> {
+  using Cta = GemmCta<T, kSteps>;
+  using Cta::p, Cta::shared, Cta::in_stage;
 
  public:
-  SLOTMAP_DEVICE Multiplier(const Cta& cta, int index)
+  SLOTMAP_DEVICE MmaWarp(const Cta& cta, int index)
       : Cta(cta), stream_(index % kTunedStreams), block_(index / kTunedStreams) {}
 
   SLOTMAP_DEVICE void run() {
@@ -202,7 +203,7 @@ class Multiplier : SpanCta<T, kSteps> {
     // The sums of rows past the last are ignored.
     const int mix = min(block_ * kBlockMixes + q(), p.num_mixes - 1);
     const int first = (mix * kTunedStreams + stream_) * p.hidden + Cta::first_column();
-    if (!p.config.static_weights) ptx::wait_for_predecessor();
+    if (!p.config.static_weights) ptx::pdl_wait();
     with_type(p.fn.dtype, [&]<class W>(W) {
       const W* const weights = static_cast<const W*>(p.fn.data) + first + lane_column();
       Packed<W, kLaneColumns> packed[kSteps];
@@ -212,65 +213,65 @@ class Multiplier : SpanCta<T, kSteps> {
         packed[step] =
             load_up_to<kLaneColumns, true>(weights + at, p.hidden - Cta::first_column() - at);
       }
-      ptx::take_turn();  // while they are on their way
-      product_.load_weights([&](int step, int) { return packed[step]; });
+      ptx::pdl_wait_and_launch_dependents();  // while they are on their way
+      mma_.load_weights([&](int step, int) { return packed[step]; });
     });
   }
 
   template <bool kWithSquares>
   SLOTMAP_DEVICE void multiply() const {
-    T* const strand = ptx::at_hand(shared.ring[0].streams[stream_][q()] + lane_column());
-    StrandStats* const own = ptx::at_hand(&shared.stats[0][block_][stream_]);
+    T* const k_range = ptx::keep_in_register(shared.ring[0].streams[stream_][q()] + lane_column());
+    WarpStats* const own = ptx::keep_in_register(&shared.stats[0][block_][stream_]);
 
     // A token's lanes store two sectors: the squares over and over, and the block's products.
     static_assert(kBlockMixes == Partials::kSectorFloats);
     const int row = stream_ * 2 + q() / 4, place = threadIdx.x % 16 - Partials::kPadding;
     const int stat = max(place, kSquaresStat);
     const bool adds = kWithSquares | (stat != kSquaresStat);
-    float* const terms = ptx::at_hand(&shared.stats[0][block_][0][row][stat]);
+    float* const terms = ptx::keep_in_register(&shared.stats[0][block_][0][row][stat]);
     float* total =
         p.partials.at(Cta::first_token() + row, blockIdx.x, block_ * kBlockMixes + place);
     const int total_stride = Cta::stride() * p.partials.pitch;
     const int last_tile = adds ? p.partials.num_tokens - row - 1 : -1;
 
-    Cta::meet();
+    Cta::sync_tile();
 #pragma unroll 1
     for (int tile = Cta::first_token(), stage = 0, buffer = 0; tile < p.partials.num_tokens;
-         tile += Cta::stride(), stage = this->after(stage), buffer ^= sizeof(TileStats)) {
-      TileSums<1> sums{};
+         tile += Cta::stride(), stage = this->next_stage(stage), buffer ^= sizeof(TileStats)) {
+      Accumulators<1> sums{};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        product_.accumulate(sums, step,
-                            load<kLaneColumns>(in(stage, strand) + step * kStepColumns));
+        mma_.accumulate(sums, step,
+                        load<kLaneColumns>(in_stage(stage, k_range) + step * kStepColumns));
       }
       const auto write = [&](int stat, int row, float value) {
-        (*in(buffer, own))[row][stat] = value;
+        (*in_stage(buffer, own))[row][stat] = value;
       };
-      sums.hand_over_products(write);
-      if (kWithSquares) sums.hand_over_squares(write);
-      Cta::meet();
+      sums.for_each_product(write);
+      if (kWithSquares) sums.for_each_square_sum(write);
+      Cta::sync_tile();
 
       if (tile <= last_tile) {
         *total = pairwise_sum<kTunedStreams>(
-            [&](int i) { return *in(buffer + i * sizeof(StrandStats), terms); });
+            [&](int i) { return *in_stage(buffer + i * sizeof(WarpStats), terms); });
       }
       total += total_stride;
     }
   }
 
   const int stream_, block_;
-  TileProduct<kSteps, 1> product_;
+  WarpMma<kSteps, 1> mma_;
 };
 
 template <class T, int kSteps>
 __global__ __launch_bounds__((kSteps + kTileBlocks * kTunedStreams) * kWarpSize,
-                             1) void span_kernel(const __grid_constant__ PassParams p) {
-  using Cta = SpanCta<T, kSteps>;
+                             1) void gemm_kernel(const __grid_constant__ GemmParams p) {
+  using Cta = GemmCta<T, kSteps>;
   const Cta cta{p, *ptx::dynamic_shared<typename Cta::Shared>()};
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
-  if (warp >= kSteps) return Multiplier(cta, warp - kSteps).run();
-  const Poster poster(cta);
-  p.x ? poster.template run<true>() : poster.template run<false>();
+  if (warp >= kSteps) return MmaWarp(cta, warp - kSteps).run();
+  const Producer producer(cta);
+  p.x ? producer.template run<true>() : producer.template run<false>();
 }
 
 }  // namespace slotmap::mhc::splitk

@@ -6,53 +6,53 @@
 
 namespace slotmap::mhc::splitk {
 
-constexpr int kSegmentWarps = 8;
-constexpr int kSegmentThreads = kSegmentWarps * kWarpSize;
-constexpr int kSegmentSteps = 4;
-constexpr int kWarpColumns = kStepColumns * kSegmentSteps;
-constexpr int kSegmentColumns = kSegmentWarps * kWarpColumns;
+constexpr int kGenericWarps = 8;
+constexpr int kGenericThreads = kGenericWarps * kWarpSize;
+constexpr int kGenericSteps = 4;
+constexpr int kWarpColumns = kStepColumns * kGenericSteps;
+constexpr int kGenericSplitColumns = kGenericWarps * kWarpColumns;
 
 // Of the grid (segments, shares of the tiles, groups of 24 mixes).
-struct Share {
-  using WarpStats = float[kSegmentWarps][kTileTokens][kTileStats];
+struct TokenSplit {
+  using WarpStats = float[kGenericWarps][kTileTokens][kTileStats];
 
   const int first_token = blockIdx.y * kTileTokens, stride = gridDim.y * kTileTokens;
   const int first_mix = blockIdx.z * kTileMixes;
 
   // All threads call this with their warp's sums for the tile that starts at `token`. They must
   // pass another barrier before they use `stats` again.
-  SLOTMAP_DEVICE void hand_in(const TileSums<kTileBlocks>& sums, WarpStats& stats, int token,
-                              const PassParams& p) const {
+  SLOTMAP_DEVICE void store_partials(const Accumulators<kTileBlocks>& sums, WarpStats& stats,
+                                     int token, const GemmParams& p) const {
     const Partials& partials = p.partials;
     const int warp = threadIdx.x / kWarpSize;
-    sums.hand_over([&](int stat, int row, float value) { stats[warp][row][stat] = value; });
+    sums.for_each_stat([&](int stat, int row, float value) { stats[warp][row][stat] = value; });
     __syncthreads();
 
     const int row = threadIdx.x / kTileStats, stat = threadIdx.x % kTileStats;
     const bool is_mine = stat == kSquaresStat ? first_mix == 0 : first_mix + stat < p.num_stats();
     if (row < kTileTokens && token + row < partials.num_tokens && is_mine) {
       *partials.at(token + row, blockIdx.x, first_mix + stat) =
-          pairwise_sum<kSegmentWarps>([&](int w) { return stats[w][row][stat]; });
+          pairwise_sum<kGenericWarps>([&](int w) { return stats[w][row][stat]; });
     }
   }
 };
 
-// kWhole: rows of whole vectors.
-template <class T, bool kWhole>
-__global__ __launch_bounds__(kSegmentThreads) void segment_kernel(
-    const __grid_constant__ PassParams p) {
+// kVectorized: rows of whole vectors.
+template <class T, bool kVectorized>
+__global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
+    const __grid_constant__ GemmParams p) {
   constexpr int kPrefetchTiles = 2;  // how far ahead of the registers L2 is filled
-  __shared__ Share::WarpStats warp_stats[2];
+  __shared__ TokenSplit::WarpStats warp_stats[2];
 
-  const Share share;
+  const TokenSplit split;
   const int warp = threadIdx.x / kWarpSize, q = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   const int size = p.projection_size, num_tokens = p.partials.num_tokens;
-  const int warp_column = blockIdx.x * kSegmentColumns + warp * kWarpColumns;
+  const int warp_column = blockIdx.x * kGenericSplitColumns + warp * kWarpColumns;
   const auto column = [&](int step) { return warp_column + (step * 4 + t) * kLaneColumns; };
   // Each of a quad's lanes prefetches a quarter of the warp's columns.
   const auto prefetch = [&](const void* row, int element_size) {
     const int quarter = warp_column + t * (kWarpColumns / 4);
-    if (quarter < size) ptx::prefetch_line(static_cast<const char*>(row) + quarter * element_size);
+    if (quarter < size) ptx::prefetch_l2(static_cast<const char*>(row) + quarter * element_size);
   };
   const T* const flat = static_cast<const T*>(p.projection_input ? p.projection_input : p.residual);
   const auto token_row = [&](int token) { return flat + int64_t{token} * size; };
@@ -61,48 +61,48 @@ __global__ __launch_bounds__(kSegmentThreads) void segment_kernel(
   };
 
   if (blockIdx.y == 0) {  // the first share to start does it for all
-    const int end = min(share.first_mix + kTileMixes, p.num_mixes);
-    for (int mix = share.first_mix + q; mix < end; mix += kBlockMixes) {
+    const int end = min(split.first_mix + kTileMixes, p.num_mixes);
+    for (int mix = split.first_mix + q; mix < end; mix += kBlockMixes) {
       prefetch(p.fn.address(mix * size), size_of(p.fn.dtype));
     }
   }
   for (int ahead = 0; ahead < kPrefetchTiles; ++ahead) {
-    prefetch_token(share.first_token + ahead * share.stride + q);
+    prefetch_token(split.first_token + ahead * split.stride + q);
   }
-  if (!p.config.static_weights) ptx::take_turn();
-  TileProduct<kSegmentSteps> product;
+  if (!p.config.static_weights) ptx::pdl_wait_and_launch_dependents();
+  WarpMma<kGenericSteps> mma;
   with_type(p.fn.dtype, [&]<class W>(W) {
-    product.load_weights([&](int step, int block) {
-      const int mix = share.first_mix + block * kBlockMixes + q, at = column(step);
+    mma.load_weights([&](int step, int block) {
+      const int mix = split.first_mix + block * kBlockMixes + q, at = column(step);
       const W* from = static_cast<const W*>(p.fn.data) + mix * size + at;
-      return load_up_to<kLaneColumns, kWhole>(from, mix < p.num_mixes ? size - at : 0);
+      return load_up_to<kLaneColumns, kVectorized>(from, mix < p.num_mixes ? size - at : 0);
     });
   });
-  if (p.config.static_weights) ptx::take_turn();
+  if (p.config.static_weights) ptx::pdl_wait_and_launch_dependents();
 
-  using Activations = std::array<Packed<T, kLaneColumns>, kSegmentSteps>;
+  using Activations = std::array<Packed<T, kLaneColumns>, kGenericSteps>;
   const auto fetch = [&](int token) {
     Activations vectors;
 #pragma unroll
-    for (int v = 0; v < kSegmentSteps; ++v) {
+    for (int v = 0; v < kGenericSteps; ++v) {
       const int count = token < num_tokens ? size - column(v) : 0;
-      vectors[v] = load_up_to<kLaneColumns, kWhole>(token_row(token) + column(v), count);
+      vectors[v] = load_up_to<kLaneColumns, kVectorized>(token_row(token) + column(v), count);
     }
     return vectors;
   };
 
-  Activations next = fetch(share.first_token + q);
-  for (int token = share.first_token, buffer = 0; token < num_tokens;
-       token += share.stride, buffer ^= 1) {
+  Activations next = fetch(split.first_token + q);
+  for (int token = split.first_token, buffer = 0; token < num_tokens;
+       token += split.stride, buffer ^= 1) {
     const Activations activations = next;
-    next = fetch(token + share.stride + q);
-    prefetch_token(token + kPrefetchTiles * share.stride + q);
-    TileProduct<kSegmentSteps>::Sums sums{};
+    next = fetch(token + split.stride + q);
+    prefetch_token(token + kPrefetchTiles * split.stride + q);
+    WarpMma<kGenericSteps>::Sums sums{};
 #pragma unroll
-    for (int step = 0; step < kSegmentSteps; ++step) {
-      product.accumulate(sums, step, activations[step]);
+    for (int step = 0; step < kGenericSteps; ++step) {
+      mma.accumulate(sums, step, activations[step]);
     }
-    share.hand_in(sums, warp_stats[buffer], token, p);
+    split.store_partials(sums, warp_stats[buffer], token, p);
   }
 }
 

@@ -7,9 +7,9 @@
 
 namespace slotmap::mhc::splitk {
 
-struct PassParams : Params {
+struct GemmParams : Params {
   Partials partials;
-  int depth;  // of span_kernel's ring
+  int num_stages;  // of gemm_kernel's ring
 };
 
 }  // namespace slotmap::mhc::splitk

@@ -6,30 +6,30 @@
 
 namespace slotmap::mhc::splitk {
 
-struct FinishParams : Params {
+struct ReduceParams : Params {
   Partials partials;
-  bool releases;  // the next kernel, early
+  bool launches_dependents;  // the next kernel, early
 };
 
 // The kernel ahead is the pass's first, and writes no weights.
 template <int kLanes>
-SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const FinishParams& p, int num_streams) {
+SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const ReduceParams& p, int num_streams) {
   if (!p.config.static_weights) {
-    ptx::await_call_inputs([&] {
-      ptx::prefetch_line(p.scale.data);
-      ptx::prefetch_line(p.base.address(min(threadIdx.x % kWarpSize * 4, p.num_mixes - 1)));
+    ptx::pdl_wait_for_call_inputs([&] {
+      ptx::prefetch_l2(p.scale.data);
+      ptx::prefetch_l2(p.base.address(min(threadIdx.x % kWarpSize * 4, p.num_mixes - 1)));
     });
   }
   const Coefficients<kLanes> coefficients(p, num_streams);
-  ptx::wait_for_predecessor();
-  if (p.releases) ptx::start_successor();
+  ptx::pdl_wait();
+  if (p.launches_dependents) ptx::pdl_launch_dependents();
   return coefficients;
 }
 
 // A lane adds the pieces of one statistic, or of three if there may be eight streams. Calls
 // meanwhile() whenever a batch of them is on its way, which for a sliced pass is once.
 template <int kLanes, class Meanwhile>
-SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes>& coefficients,
+SLOTMAP_DEVICE auto read_logits(const ReduceParams& p, const Coefficients<kLanes>& coefficients,
                                 int token, Meanwhile meanwhile) {
   constexpr int kStride = Partials::stride_for(kLanes), kRounds = ceil_div(kStride, kWarpSize);
   Floats<kRounds> totals{};
@@ -38,17 +38,17 @@ SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes
     const int stat = round * kWarpSize + threadIdx.x % kWarpSize;
     const float* from = p.partials.at(token, 0, min(stat, p.num_stats() - 1));
 #pragma unroll 1
-    for (int left = p.partials.num_pieces; left > 0;
-         left -= kMaxSpans, from += kMaxSpans * kStride) {
-      Floats<kMaxSpans> pieces;
+    for (int left = p.partials.k_splits; left > 0;
+         left -= kMaxKSplits, from += kMaxKSplits * kStride) {
+      Floats<kMaxKSplits> partials;
       // With meanwhile() behind the branch, ptxas would move the sum, and its wait, ahead of it.
       const auto read = [&](int count) {
 #pragma unroll
-        for (int i = 0; i < kMaxSpans; ++i) pieces[i] = i < count ? from[i * kStride] : 0.f;
+        for (int i = 0; i < kMaxKSplits; ++i) partials[i] = i < count ? from[i * kStride] : 0.f;
         meanwhile();
       };
-      left >= kMaxSpans ? read(kMaxSpans) : read(left);  // the usual case needs no tests
-      totals[round] += pairwise_sum<kMaxSpans>([&](int i) { return pieces[i]; });
+      left >= kMaxKSplits ? read(kMaxKSplits) : read(left);  // the usual case needs no tests
+      totals[round] += pairwise_sum<kMaxKSplits>([&](int i) { return partials[i]; });
     }
     if (p.stats && stat < p.num_stats()) p.stats[token * p.num_stats() + stat] = totals[round];
   }
@@ -63,16 +63,16 @@ SLOTMAP_DEVICE auto read_logits(const FinishParams& p, const Coefficients<kLanes
   });
 }
 
-constexpr int kFinishWarps = 8;
+constexpr int kReduceWarps = 8;
 
 template <int kLanes>
-__global__ __launch_bounds__(kFinishWarps* kWarpSize,
-                             1) void finish_kernel(const __grid_constant__ FinishParams p) {
+__global__ __launch_bounds__(kReduceWarps* kWarpSize,
+                             1) void reduce_kernel(const __grid_constant__ ReduceParams p) {
   const int token = __shfl_sync(kFullMask, (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize, 0);
   const auto coefficients = await_partials<kLanes>(p, p.num_streams);
   if (token >= p.partials.num_tokens) return;
   const auto logits = read_logits(p, coefficients, token, [] {});
-  coefficients.finish(logits, token, threadIdx.x % kWarpSize < kLanes);
+  coefficients.store_mixes(logits, token, threadIdx.x % kWarpSize < kLanes);
 }
 
 }  // namespace slotmap::mhc::splitk

@@ -15,14 +15,14 @@ namespace slotmap::mhc::splitk {
 // warp has that. So a CTA with an SM to itself is spaced out: those warps have no work.
 constexpr int kSchedulers = 4;
 
-constexpr int count_spaced_warps(int collapse_warps) {
+constexpr int count_warps_with_gaps(int collapse_warps) {
   return 1 + collapse_warps + (collapse_warps - 1) / (kSchedulers - 1);
 }
 
-struct CollapseParams : FinishParams {
+struct CollapseParams : ReduceParams {
   int threads;    // that have work
   bool finishes;  // the mixes; else a side stream does
-  bool is_spaced;
+  bool reserves_scheduler;
 };
 
 struct alignas(16) CollapseShared {
@@ -34,15 +34,15 @@ constexpr int kSumsRequested = 1, kSumsRead = 2, kSquaresReady = 3;
 
 SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShared& shared) {
   const auto coefficients = await_partials<kTunedStreams>(p, kTunedStreams);
-  const auto logits =
-      read_logits(p, coefficients, token, [&] { ptx::signal_roles<kSumsRequested>(p.threads); });
+  const auto logits = read_logits(p, coefficients, token,
+                                  [&] { ptx::named_barrier_arrive<kSumsRequested>(p.threads); });
   const bool is_live = threadIdx.x < kTunedStreams;
   if (is_live) shared.pre_mix[threadIdx.x] = coefficients.pre_mix(logits);
-  ptx::signal_roles<kSumsRead>(p.threads);
-  if (p.finishes) coefficients.finish(logits, token, is_live);
+  ptx::named_barrier_arrive<kSumsRead>(p.threads);
+  if (p.finishes) coefficients.store_mixes(logits, token, is_live);
 }
 
-template <class T, int kChunks>
+template <class T, int kKTiles>
 class TokenCollapse {
  public:
   SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token, int slice,
@@ -51,55 +51,58 @@ class TokenCollapse {
         shared_(shared),
         token_(token),
         slice_(slice),
-        first_column_(slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kLeafColumns) {}
+        first_column_(slice_ * kKTiles * kKTileColumns +
+                      threadIdx.x % kKTileLanes * kVectorColumns) {}
 
   SLOTMAP_DEVICE void run() const {
     if (p_.norm_weight.data && blockIdx.x == 0) {  // one CTA does it for all
-      const int column = slice_ * kChunks * kChunkColumns + threadIdx.x % kLeaves * kStepColumns;
-      if (column < p_.hidden) ptx::prefetch_line(p_.norm_weight.address(column));
+      const int column =
+          slice_ * kKTiles * kKTileColumns + threadIdx.x % kKTileLanes * kStepColumns;
+      if (column < p_.hidden) ptx::prefetch_l2(p_.norm_weight.address(column));
     }
     Mix mix;
     if (p_.pre_mix) {
-      ptx::await_call_inputs([&] { ptx::prefetch_line(p_.pre_mix + token_ * kTunedStreams); });
+      ptx::pdl_wait_for_call_inputs([&] { ptx::prefetch_l2(p_.pre_mix + token_ * kTunedStreams); });
       mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
     }
-    ptx::wait_for_predecessor();
-    if (p_.releases) ptx::start_successor();
+    ptx::pdl_wait();
+    if (p_.launches_dependents) ptx::pdl_launch_dependents();
 
-    ptx::sync_roles<kSumsRequested>(p_.threads);
-    Streams streams[kChunks];
+    ptx::named_barrier_sync<kSumsRequested>(p_.threads);
+    Streams streams[kKTiles];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) streams[chunk] = read_streams(chunk);
-    ptx::sync_roles<kSumsRead>(p_.threads);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) streams[k_tile] = read_streams(k_tile);
+    ptx::named_barrier_sync<kSumsRead>(p_.threads);
     if (!p_.pre_mix) mix = read_mix<kTunedStreams>(shared_.pre_mix, 0);
 
-    Leaves collapsed;
+    Vectors collapsed;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      collapsed[chunk] = narrow<T>(Columns(streams[chunk]).collapse(mix));
-      if (p_.collapse == Collapse::kFirst) collapsed[chunk] = streams[chunk][0];
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+      collapsed[k_tile] = narrow<T>(Columns(streams[k_tile]).collapse(mix));
+      if (p_.collapse == Collapse::kFirst) collapsed[k_tile] = streams[k_tile][0];
     }
     if (p_.norm_weight.data) {
       with_type(p_.norm_weight.dtype, [&]<class W>(W) { normalize<W>(collapsed); });
     }
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) write(p_.layer_input, chunk, collapsed[chunk]);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile)
+      write(p_.layer_input, k_tile, collapsed[k_tile]);
     // Read again, since the registers cannot keep the streams this long.
 #pragma unroll 1
-    for (int chunk = 0; has_optional_outputs(p_) && chunk < kChunks; ++chunk) {
-      write_optional_outputs(p_, Columns(read_streams(chunk)),
-                             [&](void* to, Leaf leaf) { write(to, chunk, leaf); });
+    for (int k_tile = 0; has_optional_outputs(p_) && k_tile < kKTiles; ++k_tile) {
+      write_optional_outputs(p_, Columns(read_streams(k_tile)),
+                             [&](void* to, Vector vector) { write(to, k_tile, vector); });
     }
   }
 
  private:
-  using Leaf = Packed<T, kLeafColumns>;
-  using Leaves = std::array<Leaf, kChunks>;
-  using Streams = std::array<Leaf, kTunedStreams>;
+  using Vector = Packed<T, kVectorColumns>;
+  using Vectors = std::array<Vector, kKTiles>;
+  using Streams = std::array<Vector, kTunedStreams>;
   using Mix = Floats<kTunedStreams>;
 
-  SLOTMAP_DEVICE bool has(int chunk) const {
-    return first_column_ + chunk * kChunkColumns < p_.hidden;
+  SLOTMAP_DEVICE bool has(int k_tile) const {
+    return first_column_ + k_tile * kKTileColumns < p_.hidden;
   }
 
   // This lane's first leaf, in row `index` of a [rows, H] tensor.
@@ -108,42 +111,42 @@ class TokenCollapse {
   }
 
   template <class U>
-  SLOTMAP_DEVICE Packed<U, kLeafColumns> read(const U* first_leaf, int chunk) const {
-    return load_up_to<kLeafColumns, true>(first_leaf + chunk * kChunkColumns, has(chunk));
+  SLOTMAP_DEVICE Packed<U, kVectorColumns> read(const U* first_vector, int k_tile) const {
+    return load_up_to<kVectorColumns, true>(first_vector + k_tile * kKTileColumns, has(k_tile));
   }
 
-  SLOTMAP_DEVICE Streams read_streams(int chunk) const {
-    const T* const first_leaf = static_cast<T*>(p_.residual) + in_row(kTunedStreams * token_);
+  SLOTMAP_DEVICE Streams read_streams(int k_tile) const {
+    const T* const first_vector = static_cast<T*>(p_.residual) + in_row(kTunedStreams * token_);
     Streams streams;
 #pragma unroll
-    for (int i = 0; i < kTunedStreams; ++i) streams[i] = read(first_leaf + i * p_.hidden, chunk);
+    for (int i = 0; i < kTunedStreams; ++i) streams[i] = read(first_vector + i * p_.hidden, k_tile);
     return streams;
   }
 
-  SLOTMAP_DEVICE void write(void* tensor, int chunk, Leaf leaf) const {
-    T* const first_leaf = ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
-    if (has(chunk)) store(first_leaf + chunk * kChunkColumns, leaf);
+  SLOTMAP_DEVICE void write(void* tensor, int k_tile, Vector vector) const {
+    T* const first_vector = ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
+    if (has(k_tile)) store(first_vector + k_tile * kKTileColumns, vector);
   }
 
   // The gain arrives while the squares are added.
   template <class W>
-  SLOTMAP_DEVICE void normalize(Leaves& leaves) const {
-    Packed<W, kLeafColumns> gain[kChunks];
+  SLOTMAP_DEVICE void normalize(Vectors& vectors) const {
+    Packed<W, kVectorColumns> gain[kKTiles];
     SliceSquares squares;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      gain[chunk] = read(static_cast<const W*>(p_.norm_weight.data) + first_column_, chunk);
-      squares.add(leaves[chunk]);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+      gain[k_tile] = read(static_cast<const W*>(p_.norm_weight.data) + first_column_, k_tile);
+      squares.add(vectors[k_tile]);
     }
     const float total = squares.total();
     const int threads = p_.threads - kWarpSize;
-    if (threadIdx.x % kLeaves == 0) shared_.slice_sums[slice_] = total;
-    ptx::sync_roles<kSquaresReady>(threads);
-    const float inverse = inverse_rms(sum_of_slices(shared_.slice_sums, threads / kLeaves),
+    if (threadIdx.x % kKTileLanes == 0) shared_.slice_sums[slice_] = total;
+    ptx::named_barrier_sync<kSquaresReady>(threads);
+    const float inverse = inverse_rms(sum_of_slices(shared_.slice_sums, threads / kKTileLanes),
                                       p_.hidden, p_.config.norm_eps);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      leaves[chunk] = normalized(leaves[chunk], inverse, widen(gain[chunk]));
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+      vectors[k_tile] = normalized(vectors[k_tile], inverse, widen(gain[k_tile]));
     }
   }
 
@@ -155,22 +158,22 @@ class TokenCollapse {
 // Enough for a thread to have all its loads in flight: the most with which 4, 3, 2 or 1 CTAs of
 // nine warps fit an SM.
 template <class T>
-constexpr int collapse_registers(int chunks) {
-  const int words = chunks * sizeof(T) * kLeafColumns * kTunedStreams / 4;
+constexpr int collapse_registers(int k_tiles) {
+  const int words = k_tiles * sizeof(T) * kVectorColumns * kTunedStreams / 4;
   return words <= 32 ? 56 : words <= 48 ? 72 : words <= 80 ? 96 : 168;
 }
 
-template <class T, int kChunks>
-__global__ __maxnreg__(collapse_registers<T>(kChunks)) void collapse_kernel(
+template <class T, int kKTiles>
+__global__ __maxnreg__(collapse_registers<T>(kKTiles)) void reduce_collapse_kernel(
     const __grid_constant__ CollapseParams p) {
   __shared__ CollapseShared shared;
   const int token = gridDim.x - 1 - blockIdx.x;  // last to first: those are still in L2
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
   if (warp == 0) return make_mixes(p, token, shared);
-  if (p.is_spaced && warp % kSchedulers == 0) return ptx::wait_for_predecessor();
-  const int rank = warp - 1 - (p.is_spaced ? warp / kSchedulers : 0);
-  const int slice = (rank * kWarpSize + threadIdx.x % kWarpSize) / kLeaves;
-  TokenCollapse<T, kChunks>(p, token, slice, shared).run();
+  if (p.reserves_scheduler && warp % kSchedulers == 0) return ptx::pdl_wait();
+  const int rank = warp - 1 - (p.reserves_scheduler ? warp / kSchedulers : 0);
+  const int slice = (rank * kWarpSize + threadIdx.x % kWarpSize) / kKTileLanes;
+  TokenCollapse<T, kKTiles>(p, token, slice, shared).run();
 }
 
 }  // namespace slotmap::mhc::splitk

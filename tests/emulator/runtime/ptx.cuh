@@ -15,26 +15,26 @@ T* dynamic_shared() {
   return reinterpret_cast<T*>(thread->cta->dynamic_shared.data());
 }
 
-inline void wait_for_predecessor() { thread->has_waited = thread->cta->has_waited = true; }
+inline void pdl_wait() { thread->has_waited = thread->cta->has_waited = true; }
 
-inline void start_successor() {
+inline void pdl_launch_dependents() {
   require(thread->has_waited, "a kernel must wait before it starts its successor");
-  emulator::grid->starts_successor = true;
+  emulator::grid->launches_dependents = true;
 }
 
-inline void take_turn() { wait_for_predecessor(), start_successor(); }
+inline void pdl_wait_and_launch_dependents() { pdl_wait(), pdl_launch_dependents(); }
 
 template <class Prefetch>
-void await_call_inputs(Prefetch prefetch) {
-  prefetch(), wait_for_predecessor();
+void pdl_wait_for_call_inputs(Prefetch prefetch) {
+  prefetch(), pdl_wait();
 }
 
 // A GPU ignores a bad address here, but it would be a mistake all the same.
-inline void prefetch_line(const void* global) { *static_cast<const volatile char*>(global); }
+inline void prefetch_l2(const void* global) { *static_cast<const volatile char*>(global); }
 
 struct CachePolicy {
-  static CachePolicy first_out_if(bool) { return {}; }
-  static CachePolicy last_out_if(bool) { return {}; }
+  static CachePolicy evict_first_if(bool) { return {}; }
+  static CachePolicy evict_last_if(bool) { return {}; }
 };
 
 inline void copy_aligned(void* to, const void* from, size_t bytes, size_t alignment) {
@@ -54,31 +54,31 @@ void store(void* global, const uint32_t* words, CachePolicy) {
 }
 
 // A copy lands as late as it may.
-inline void copy_vector(void* shared, const void* global, bool exists = true) {
+inline void cp_async(void* shared, const void* global, bool exists = true) {
   alignas(16) static constexpr char kZeros[16] = {};
   std::memset(shared, 0xff, 16);
   thread->open_copies.push_back({shared, exists ? global : kZeros});
 }
 
-inline void end_copy_group() {
+inline void cp_async_commit() {
   thread->copy_groups.push_back(std::exchange(thread->open_copies, {}));
 }
 
 template <int kPending>
-void wait_for_copy_groups() {
+void cp_async_wait() {
   for (auto& groups = thread->copy_groups; groups.size() > kPending; groups.pop_front()) {
     for (const auto [to, from] : groups.front()) copy_aligned(to, from, 16, 16);
   }
 }
 
 template <int kBarrier = 1>
-void sync_roles(int threads) {
+void named_barrier_sync(int threads) {
   thread->cta->barriers[kBarrier].expected = threads;
   thread->cta->barriers[kBarrier].sync();
 }
 
 template <int kBarrier>
-void signal_roles(int threads) {
+void named_barrier_arrive(int threads) {
   thread->cta->barriers[kBarrier].expected = threads;
   thread->cta->barriers[kBarrier].arrive();
 }
@@ -91,7 +91,7 @@ T* opaque(T* global) {
 inline uint32_t opaque(uint32_t value) { return __shfl_sync(kFullMask, value, threadIdx.x); }
 
 template <class T>
-T* at_hand(T* shared) {
+T* keep_in_register(T* shared) {
   opaque(0u);
   return shared;
 }

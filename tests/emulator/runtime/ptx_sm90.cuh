@@ -16,10 +16,10 @@ inline void cluster_wait() {
 
 inline bool elect_one() { return __syncwarp(), threadIdx.x % kWarpSize == 0; }
 
-class alignas(8) Barrier {
+class alignas(8) Mbarrier {
  public:
   void init(int arrivals) { phase_ = 0, arrivals_ = pending_ = arrivals, bytes_ = 0; }
-  static void publish_inits() {}
+  static void fence_init() {}
 
   void arrive(int expected_bytes = 0) {
     require(pending_ > 0, "a phase must not get more arrivals than it expects");
@@ -42,21 +42,21 @@ class alignas(8) Barrier {
   uint64_t arrivals_ : 12, pending_ : 12;
   int64_t bytes_ : 24;
 };
-static_assert(sizeof(Barrier) == 8);
+static_assert(sizeof(Mbarrier) == 8);
 
 template <class Value>
-void send(Value value, int rank, void* to, Barrier& barrier) {
+void st_async(Value value, int rank, void* to, Mbarrier& barrier) {
   copy_aligned(emulator::in_cta(to, rank), &value, sizeof value, sizeof value);
-  static_cast<Barrier*>(emulator::in_cta(&barrier, rank))->count(sizeof value);
+  static_cast<Mbarrier*>(emulator::in_cta(&barrier, rank))->count(sizeof value);
 }
 
-inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+inline void tma_load_1d(void* shared, const void* global, int bytes, Mbarrier& barrier) {
   copy_aligned(shared, global, bytes, 16);
   barrier.count(bytes);
 }
 
 // Of rows of 128 bytes, with the swizzle of that width.
-inline void copy_box(void* shared, const CUtensorMap& opaque_map, int y, int z, Barrier& barrier,
+inline void tma_load(void* shared, const CUtensorMap& opaque_map, int y, int z, Mbarrier& barrier,
                      CachePolicy) {
   const auto& map = reinterpret_cast<const emulator::TensorMap&>(opaque_map);
   const unsigned rows = map.box[1] * map.box[2] * map.box[3];
@@ -78,10 +78,10 @@ inline void copy_box(void* shared, const CUtensorMap& opaque_map, int y, int z, 
   barrier.count(rows * 128);
 }
 
-inline void prefetch_box(const CUtensorMap&, int, int) {}
-inline void fence_copy_engine() {}
+inline void tma_prefetch(const CUtensorMap&, int, int) {}
+inline void fence_proxy_async() {}
 
 template <int kFrom, int kTo>
-void set_registers() {}
+void setmaxnreg() {}
 
 }  // namespace slotmap::ptx
