@@ -10,6 +10,8 @@ from slotmap.block_table._layout import GroupLayout
 INTERFACE_FINGERPRINT: str
 SOURCES_FINGERPRINT: str
 CUDA_VERSION: int
+MHC_MAX_SPLITK_FORKED_TOKENS: int
+MHC_MAX_REDUCE_FORKED_TOKENS: int
 
 def built_architectures() -> list[str]: ...
 def require_driver(version: int, /) -> None: ...

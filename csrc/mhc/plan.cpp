@@ -1,3 +1,4 @@
+// The plans of a forward call: first the launches of each, then the table that chooses among them.
 #include "mhc/plan.h"
 
 #include <algorithm>
@@ -5,10 +6,83 @@
 #include <stdexcept>
 
 #include "mhc/backward/launch.h"
+#include "mhc/common/partition.h"
+#include "mhc/post_collapse/launch.h"
+#include "mhc/sm90_fused/launch.h"
+#include "mhc/splitk/launch.h"
+#include "runtime/streams.h"
 #include "runtime/text.h"
 
 namespace slotmap::mhc {
 namespace {
+
+using splitk::MixStore;
+
+// A call that is not fusable takes a launch of its own for post.
+splitk::Partials launch_post_and_gemm(const Params& params, const Resources& with) {
+  const int sms = with.on.gpu().num_sms;
+  if (!params.x || is_fusable(params)) {
+    return splitk::launch_gemm(params, with.workspace, sms, with.on);
+  }
+  Params post = params;
+  post.collapse = Collapse::kNone;
+  post_collapse::launch(post, with.on);
+  return splitk::launch_gemm(params.after_post(), with.workspace, sms, with.on);
+}
+
+bool fuses_collapse(const Params& params) { return is_fusable(params) && params.layer_input; }
+
+void launch_pass(const Params& params, bool is_last, const Resources& with) {
+  const splitk::Partials partials = launch_post_and_gemm(params, with);
+  if (fuses_collapse(params)) {
+    return splitk::launch_reduce_collapse(params, partials,
+                                          is_last ? MixStore::kLast : MixStore::kNotLast, with.on);
+  }
+  Params rest = params.after_post();
+  splitk::launch_reduce(rest, partials, is_last && !rest.layer_input, with.on);
+  if (!rest.layer_input) return;
+  if (rest.collapse == Collapse::kOwn) {
+    rest.collapse = Collapse::kCarried;
+    rest.pre_mix = rest.new_pre_mix;
+  }
+  post_collapse::launch(rest, with.on);
+}
+
+// A fused collapse needs none: the partial sums wait in the layer input's memory.
+int64_t splitk_workspace_floats(const Params& params) {
+  return fuses_collapse(params) ? 0 : splitk::workspace_floats(params);
+}
+
+void launch_splitk(const Params& params, const Resources& with) {
+  const int64_t most = with.workspace ? splitk::tokens_per_pass(params) : splitk::kMaxPassTokens;
+  for (int64_t first = 0; first < params.num_tokens; first += most) {
+    launch_pass(params.tokens_from(first, most), first + most >= params.num_tokens, with);
+  }
+}
+
+// The side stream reads the workspace late, so no second pass may reuse it.
+bool can_fork(const Params& params) {
+  return params.fn.data && splitk::tokens_per_pass(params) == params.num_tokens;
+}
+
+void launch_splitk_forked(const Params& params, const Resources& with) {
+  if (!params.x) fork(with.on, *with.side);
+  post_collapse::launch(params, with.on);
+  if (params.x) fork(with.on, *with.side);
+  const int sms = tuning::side_stream_sms(params.num_tokens);
+  const Params rest = params.after_post();
+  const auto partials = splitk::launch_gemm(rest, with.workspace, sms, *with.side);
+  splitk::launch_reduce(rest, partials, /*is_last=*/true, *with.side);
+}
+
+void launch_reduce_forked(const Params& params, const Resources& with) {
+  const auto partials = launch_post_and_gemm(params, with);
+  fork(with.on, *with.side);
+  is_fusable(params)
+      ? splitk::launch_reduce_collapse(params, partials, MixStore::kOnSideStream, with.on)
+      : post_collapse::launch(params, with.on);
+  splitk::launch_reduce(params, partials, /*is_last=*/true, *with.side);
+}
 
 std::atomic<const Plan*> forced = nullptr;
 std::atomic<int> cluster_limit = INT32_MAX;
@@ -32,28 +106,24 @@ constexpr Plan kPlans[] = {
     {.name = "splitk forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) && p.collapse != Collapse::kOwn && !p.projection_input;
+           return can_fork(p) && p.collapse != Collapse::kOwn && !p.projection_input;
          },
-     .pays = up_to<128>,
-     .side = Side::kProjects,
+     .pays = up_to<tuning::kMaxSplitkForkedTokens>,
+     .side = Side::kGemmAndReduce,
      .workspace_floats = splitk::workspace_floats,
-     .launch = portable::launch_with_projection_forked},
+     .launch = launch_splitk_forked},
 
     {.name = "reduce forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return portable::can_fork(p) &&
-                  (p.collapse == Collapse::kOwn ? splitk::can_fuse(p)
-                                                : p.projection_input != nullptr);
+           return can_fork(p) &&
+                  (p.collapse == Collapse::kOwn ? is_fusable(p) : p.projection_input != nullptr);
          },
-     .pays = up_to<64>,
-     .side = Side::kFinishes,
+     .pays = up_to<tuning::kMaxReduceForkedTokens>,
+     .side = Side::kReduce,
      .workspace_floats = splitk::workspace_floats,
-     .launch = portable::launch_with_finish_forked},
+     .launch = launch_reduce_forked},
 
-    // A cluster needs 16 empty SMs, so beside another stream's kernel it may wait for all of that.
-    // No batch of a decode step may, whatever its op. While a wide residual stays in L2, the next
-    // row is faster.
     {.name = "sm90_fused",
      .can_serve =
          [](const Params& p, const StreamGuard& on) {
@@ -61,7 +131,8 @@ constexpr Plan kPlans[] = {
          },
      .pays =
          [](const Params& p) {
-           return p.num_tokens > 256 && !(p.residual_stays_in_l2 && p.hidden >= 4096);
+           return p.num_tokens > tuning::kMaxDecodeTokens &&
+                  !(p.residual_stays_in_l2 && p.hidden >= tuning::kMinHiddenForSplitkInL2);
          },
      .launch =
          [](const Params& p, const Resources& with) {
@@ -70,8 +141,8 @@ constexpr Plan kPlans[] = {
 
     {.name = "splitk",
      .can_serve = [](const Params& p, const StreamGuard&) { return p.fn.data != nullptr; },
-     .workspace_floats = portable::workspace_floats,
-     .launch = portable::launch},
+     .workspace_floats = splitk_workspace_floats,
+     .launch = launch_splitk},
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "mhc/backward/launch.h"
 #include "mhc/backward/rows.cuh"
 #include "mhc/backward/sums.cuh"
+#include "mhc/tuning.h"
 #include "runtime/launch.h"
 #include "runtime/once_per_gpu.h"
 
@@ -68,25 +69,23 @@ struct ColumnsLaunch {
   LaunchShape shape;
 };
 
-// The tensor cores round their sums towards zero, so each tile that a share adds to `fn`'s gradient
-// shrinks that by up to 1e-7 of itself. sums_kernel, which adds the shares, rounds to nearest.
 int64_t most_tiles_per_split(const KernelParams& p) {
   if (!(p.work & kFn)) return INT32_MAX;
-  return p.dtype == DType::kFloat32 ? 256 : 1024;
+  return p.dtype == DType::kFloat32 ? tuning::kMaxFp32TilesPerSplit : tuning::kMaxHalfTilesPerSplit;
 }
 
-// Each share loads the weights again, and is one more piece to add. So one more wave than needed
-// pays only for a large batch, where the last would leave SMs half empty.
+// Takes the fewest waves that `most_tiles` allows, or one more if that is faster, as it is for a
+// large batch whose last wave would leave SMs half empty.
 int count_token_splits_by_waves(int64_t tiles, int64_t most_tiles, int ctas_per_split,
                                 int resident_ctas) {
-  constexpr int64_t kOverheadTiles = 12, kMaxGridRows = 65535;
+  constexpr int64_t kMaxGridRows = 65535;
   const int64_t fewest = ceil_div(tiles, most_tiles);
   const auto token_splits = [&](int64_t waves) {
     return std::min(
         {std::max(waves * resident_ctas / ctas_per_split, fewest), tiles, kMaxGridRows});
   };
   const auto time = [&](int64_t waves) {
-    return waves * (tiles / token_splits(waves) + kOverheadTiles);
+    return waves * (tiles / token_splits(waves) + tuning::kTokenSplitOverheadTiles);
   };
   const int64_t waves = ceil_div<int64_t>(fewest * ctas_per_split, resident_ctas);
   return token_splits(time(waves + 1) < time(waves) ? waves + 1 : waves);

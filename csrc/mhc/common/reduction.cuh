@@ -15,34 +15,10 @@
 // Any other shape only ever meets generic_gemm_kernel, which has an order of its own.
 #pragma once
 
-#include <algorithm>
-
-#include "mhc/common/params.h"
+#include "mhc/common/partition.h"
 #include "mhc/common/vectors.cuh"
 
 namespace slotmap::mhc {
-
-constexpr int kVectorColumns = 4;
-constexpr int kKTileLanes = 16;
-constexpr int kKTileColumns = kKTileLanes * kVectorColumns;
-constexpr int kMinSlices = 4, kMaxSlices = 16;
-constexpr int kMinSliceKTiles = 3;  // a thinner slice takes the Hopper kernel just as long
-
-SLOTMAP_HOST_DEVICE constexpr int log2_slices(int hidden) {
-  return 2 + (hidden > 1280) + (hidden > 2560);
-}
-
-SLOTMAP_HOST_DEVICE constexpr int count_slices(int hidden) { return 1 << log2_slices(hidden); }
-
-SLOTMAP_HOST_DEVICE constexpr int k_tiles_per_slice(int hidden) {
-  return std::max(((hidden - 1) / kKTileColumns >> log2_slices(hidden)) + 1, +kMinSliceKTiles);
-}
-
-// Of a row of whole chunks.
-SLOTMAP_DEVICE int chunks_in_slice(int hidden, int slice) {
-  const int most = k_tiles_per_slice(hidden);
-  return max(min(hidden / kKTileColumns - slice * most, most), 0);
-}
 
 // The sum over each aligned group of kLanes lanes, neighbours first; or over every kStride-th.
 template <int kLanes, int kStride = 1>
@@ -119,15 +95,6 @@ SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices) {
 SLOTMAP_DEVICE float sum_of_slices(const float* aligned, int slices, int lane) {
   const Floats<2> pair = widen(load_up_to<2, true>(aligned + 2 * lane, slices - 2 * lane));
   return lane_sum<kMaxSlices / 2>(pair[0] + pair[1]);
-}
-
-constexpr int kMaxSliceKTiles = 8;  // more weights than that outgrow an SM's registers
-constexpr int kStepColumns = kKTileColumns / 2;
-constexpr int kMaxKSplits = 2 * kMaxSlices;
-
-inline bool is_fusable(const Params& params) {
-  return params.fn.data && !params.projection_input && params.num_streams == kTunedStreams &&
-         params.hidden % kKTileColumns == 0 && k_tiles_per_slice(params.hidden) <= kMaxSliceKTiles;
 }
 
 }  // namespace slotmap::mhc

@@ -15,6 +15,8 @@ inline void define_names(py::module_& module) {
       .def("check", &Op::check)
       .def("backward", &Op::backward);
   FastMethod<&Op::forward>::define(op, "forward");
+  module.attr("MHC_MAX_SPLITK_FORKED_TOKENS") = tuning::kMaxSplitkForkedTokens;
+  module.attr("MHC_MAX_REDUCE_FORKED_TOKENS") = tuning::kMaxReduceForkedTokens;
   module.def("mhc_load_kernels", &load_kernels);
   module.def("mhc_last_plan", &last_plan);
   module.def("mhc_force_plan", &force_plan, py::arg("plan") = "",

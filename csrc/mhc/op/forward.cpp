@@ -60,7 +60,8 @@ void keep_for_side(const Call& call, const Tensor& workspace, Side work, const S
     }
   };
   keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
-  if (work == Side::kProjects) keep({"fn", call.params.x ? Id("new_residual") : Id("residual")});
+  if (work == Side::kGemmAndReduce)
+    keep({"fn", call.params.x ? Id("new_residual") : Id("residual")});
   hold_until_joined(std::move(held), on, side);
 }
 

@@ -1,8 +1,8 @@
 // Chooses one of this folder's kernels, and its grid. No choice here changes a result's bits.
 #include <algorithm>
 
-#include "mhc/launch.h"
 #include "mhc/post_collapse/kernels.cuh"
+#include "mhc/post_collapse/launch.h"
 #include "runtime/launch.h"
 #include "runtime/streams.h"
 
@@ -50,17 +50,17 @@ struct Choice {
 // Without a norm: even parts, as large as a CTA can take once the GPU is full.
 Choice choose_vector_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
   const int vectors = p.hidden / kVectorColumns;
-  const bool fills_gpu = p.num_tokens * vectors >= 3 * gpu.num_sms * kMaxThreads;
+  const bool fills_gpu =
+      p.num_tokens * vectors >= tuning::kFullSizeCtasPerSm * gpu.num_sms * kMaxThreads;
   const int parts = ceil_div(vectors, fills_gpu ? kMaxThreads : kMaxThreads / 2);
   const int threads = round_up(ceil_div(vectors, parts), kWarpSize);
   return {kernel, parts, threads * kVectorColumns, threads};
 }
 
-// A cluster is slow to start, so a row is split only until every SM has work. A part keeps at
-// least a warp's worth of columns.
+// A part of a row keeps at least a warp's worth of columns.
 Choice choose_loop_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
   const bool has_norm = p.work & kNorm;
-  const int enough_ctas = 3 * gpu.num_sms / 2;
+  const int enough_ctas = tuning::enough_loop_ctas(gpu.num_sms);
   int parts = 1;
   while (parts < most_parts && p.num_tokens * parts < enough_ctas &&
          p.hidden / parts >= 2 * kWarpSize * kLoopColumns) {
@@ -92,20 +92,19 @@ Choice choose_kernel(const KernelParams& p, const StreamGuard& on) {
   const int part_columns = 2 * k_tiles_per_slice(p.hidden) * kKTileColumns;
   const int threads = part_columns / kVectorColumns;
   const bool fits_vectors = p.hidden == pairs * part_columns && threads <= kMaxThreads;
-  // A loop is faster once the grid outgrows one wave, or there are more clusters than SMs.
+  // vector_norm_kernel must fit in one wave.
   const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
-  const bool is_small =
-      p.num_tokens <= gpu.num_sms && ctas_per_sm * threads <= kMinVectorCtas * kMaxThreads;
+  const bool is_small = p.num_tokens <= tuning::max_vector_norm_tokens(gpu.num_sms) &&
+                        ctas_per_sm * threads <= kMinVectorCtas * kMaxThreads;
   if (fits_vectors && is_small && most_parts(vector[p.work], 0) == pairs) {
     return {vector[p.work], pairs, part_columns, threads};
   }
   return choose_loop_grid(loop[p.work], p, gpu, most_parts(loop[p.work], kMaxHeldBytes));
 }
 
-// A few tokens can arrive while the kernel ahead still runs, and a large batch gains 1 to 2%. One
-// in between, whose results stay in L2, loses up to 10%.
 bool gains_from_prefetch(const KernelParams& p) {
-  return p.num_tokens * p.hidden * size_of(p.dtype) <= 64 * 1024 || !p.evicts_first;
+  return p.num_tokens * p.hidden * size_of(p.dtype) <= tuning::kSmallBatchPrefetchBytes ||
+         !p.evicts_first;
 }
 
 }  // namespace

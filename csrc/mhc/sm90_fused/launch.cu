@@ -8,8 +8,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "mhc/launch.h"
 #include "mhc/sm90_fused/coefficient_warp.cuh"
+#include "mhc/sm90_fused/launch.h"
 #include "mhc/sm90_fused/mma_warps.cuh"
 #include "mhc/sm90_fused/norm_warps.cuh"
 #include "mhc/sm90_fused/post_warps.cuh"

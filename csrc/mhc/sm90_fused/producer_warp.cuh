@@ -3,10 +3,9 @@
 #pragma once
 
 #include "mhc/sm90_fused/cta.cuh"
+#include "mhc/tuning.h"
 
 namespace slotmap::mhc::sm90_fused {
-
-constexpr int kTilesBeforeWeights = 2;
 
 template <class Cta>
 SLOTMAP_DEVICE void prefetch_tile(const Cta& cta, int tile) {
@@ -73,7 +72,7 @@ SLOTMAP_DEVICE void run_producer_warp(const Cta& cta) {
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
     // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.
     // The next tile can come as far as L2.
-    if (tile == kTilesBeforeWeights) {
+    if (tile == tuning::kTilesBeforeWeights) {
       prefetch_tile(cta, tile);
       shared.weights_loaded.wait(0);
     }

@@ -28,12 +28,14 @@ struct alignas(16) Stage {
 using WarpStats = float[kTileTokens][kFirstMixStat + kBlockMixes];
 using TileStats = WarpStats[kTileBlocks][kTunedStreams];
 
-constexpr int kMinStages = 2;
+constexpr int kShortPipeline = 2;
 
 template <class T, int kSteps>
 struct GemmCta {
   using StageBuffer = Stage<T, kSteps>;
-  static constexpr int kMaxStages = std::clamp<int>(150 * 1024 / sizeof(StageBuffer), 3, 6);
+  static constexpr int kMaxStages =
+      std::clamp<int>(tuning::kGemmPipelineBytes / sizeof(StageBuffer), +tuning::kMinGemmStages,
+                      +tuning::kMaxGemmStages);
 
   struct Shared {
     TileStats stats[2];
@@ -99,8 +101,8 @@ class Producer : GemmCta<T, kSteps> {
     for (int ahead = 1; ahead < p.num_stages; ++ahead) request();
 #pragma unroll 1
     for (int tile = Cta::first_token(); tile < p.partials.num_tokens; tile += Cta::stride()) {
-      p.num_stages == kMinStages ? ptx::cp_async_wait<kMinStages - 2>()
-                                 : ptx::cp_async_wait<Cta::kMaxStages - 2>();
+      p.num_stages == kShortPipeline ? ptx::cp_async_wait<kShortPipeline - 2>()
+                                     : ptx::cp_async_wait<Cta::kMaxStages - 2>();
       if (kPosts) post(this->next_stage(free_stage), tile + row_);
       Cta::sync_tile();
       request();

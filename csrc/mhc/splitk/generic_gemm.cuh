@@ -41,7 +41,7 @@ struct TokenSplit {
 template <class T, bool kVectorized>
 __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
     const __grid_constant__ GemmParams p) {
-  constexpr int kPrefetchTiles = 2;  // how far ahead of the registers L2 is filled
+  constexpr int kPrefetchTiles = tuning::kGenericPrefetchTiles;
   __shared__ TokenSplit::WarpStats warp_stats[2];
 
   const TokenSplit split;

@@ -24,14 +24,14 @@ struct FusableVariant {
     return 2 * sizeof(TileStats) + num_stages * stage_bytes;
   }
   int most_stages(const Gpu& gpu) const {
-    return shared_bytes(max_stages) <= gpu.most_shared_bytes() ? max_stages : kMinStages;
+    return shared_bytes(max_stages) <= gpu.most_shared_bytes() ? max_stages : kShortPipeline;
   }
 };
 
 template <class T, int kSteps>
 FusableVariant fusable_variant() {
   constexpr size_t kStageBytes = sizeof(Stage<T, kSteps>);
-  static_assert(2 * sizeof(TileStats) + kMinStages * kStageBytes <= kSharedBytesOnAnyGpu);
+  static_assert(2 * sizeof(TileStats) + kShortPipeline * kStageBytes <= kSharedBytesOnAnyGpu);
   return {gemm_kernel<T, kSteps>, reduce_collapse_kernel<T, kSteps>, kStageBytes,
           GemmCta<T, kSteps>::kMaxStages};
 }
@@ -71,8 +71,7 @@ int stride(const Params& params) {
   return Partials::stride_for(is_narrow(params) ? kTunedStreams : kMaxStreams);
 }
 
-// Shared memory that keeps a kernel to so many CTAs an SM. One that starts early would pile up on
-// the few SMs that are idle then, and wait for their share of L2's bandwidth.
+// Unused shared memory, of a size that keeps a kernel to so many CTAs an SM.
 size_t occupancy_limit_bytes(int ctas_per_sm, const Gpu& gpu) {
   return gpu.shared_bytes_per_sm / (ctas_per_sm + 1);
 }
@@ -108,7 +107,7 @@ void launch_fusable_gemm(GemmParams p, int most_sms, const StreamGuard& on) {
   const int cluster =
       fits_pairs ? max_cluster_size(reinterpret_cast<const void*>(variant.kernel), largest, on) : 1;
   const int token_splits = round_up(fewest, cluster), rounds = ceil_div(tiles, token_splits);
-  p.num_stages = rounds == 1 ? kMinStages : variant.most_stages(gpu);
+  p.num_stages = rounds == 1 ? kShortPipeline : variant.most_stages(gpu);
   slotmap::launch(variant.kernel,
                   {.grid = dim3(k_splits, token_splits),
                    .block = dim3((steps + blocks * kTunedStreams) * kWarpSize),
@@ -138,12 +137,10 @@ void load_kernels(const StreamGuard& on) {
   slotmap::load(reduce_kernel<kMaxStreams>);
 }
 
-bool can_fuse(const Params& params) { return is_fusable(params); }
-
-// Scratch memory stays under 1% of the input plus 1 MB, so a large batch takes a few even passes.
+// The passes are even, and as few as the workspace allows.
 int64_t tokens_per_pass(const Params& params) {
   const int64_t input_bytes = params.num_tokens * params.projection_size * size_of(params.dtype);
-  const int64_t budget = input_bytes / 100 + 999'000;
+  const int64_t budget = tuning::workspace_bytes(input_bytes);
   const int64_t most = budget / (count_k_splits(params) * stride(params) * int64_t{sizeof(float)});
   return ceil_div(params.num_tokens, ceil_div(params.num_tokens, std::min(most, kMaxPassTokens)));
 }
@@ -159,7 +156,7 @@ Partials launch_gemm(const Params& params, float* workspace, int most_sms, const
   if (!workspace) {
     static_assert(
         Partials::stride_for(kTunedStreams) * sizeof(float) <= kKTileColumns * sizeof(bf16),
-        "a k_split must fit in the columns that it is of");
+        "a K split's partial sums must fit in its own columns of the layer input");
     partials.data = static_cast<float*>(params.layer_input);
     partials.pitch = params.hidden * size_of(params.dtype) / sizeof(float);
   }
@@ -177,21 +174,24 @@ void launch_reduce(const Params& params, const Partials& partials, bool is_last,
       ReduceParams{params, partials, /*launches_dependents=*/!is_last});
 }
 
-void launch_reduce_collapse(const Params& params, const Partials& partials, Mixes mixes,
+void launch_reduce_collapse(const Params& params, const Partials& partials, MixStore mixes,
                             const StreamGuard& on) {
   const int ctas_per_sm = ceil_div(partials.num_tokens, on.gpu().num_sms);
   const int collapse_warps = count_slices(params.hidden) * kKTileLanes / kWarpSize;
-  CollapseParams p{{params.after_post(), partials, /*launches_dependents=*/mixes != Mixes::kLast}};
+  CollapseParams p{
+      {params.after_post(), partials, /*launches_dependents=*/mixes != MixStore::kLast}};
   p.threads = (1 + collapse_warps) * kWarpSize;
-  p.finishes = mixes != Mixes::kElsewhere;
-  p.reserves_scheduler = p.finishes && ctas_per_sm == 1;
-  if (!p.finishes) p.stats = nullptr;
+  p.stores_mixes = mixes != MixStore::kOnSideStream;
+  p.reserves_scheduler = p.stores_mixes && ctas_per_sm == 1;
+  if (!p.stores_mixes) p.stats = nullptr;
   slotmap::launch(
       variant_for(params).collapse,
       {.grid = dim3(partials.num_tokens),
        .block = dim3(p.reserves_scheduler ? count_warps_with_gaps(collapse_warps) * kWarpSize
                                           : p.threads),
-       .shared_bytes = ctas_per_sm <= 2 ? occupancy_limit_bytes(ctas_per_sm, on.gpu()) : 0},
+       .shared_bytes = ctas_per_sm <= tuning::kMaxLimitedCtasPerSm
+                           ? occupancy_limit_bytes(ctas_per_sm, on.gpu())
+                           : 0},
       on, p);
 }
 

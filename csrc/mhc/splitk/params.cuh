@@ -3,7 +3,7 @@
 #pragma once
 
 #include "mhc/common/warp_mma.cuh"
-#include "mhc/launch.h"
+#include "mhc/splitk/launch.h"
 
 namespace slotmap::mhc::splitk {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mhc/common/coefficients.cuh"
-#include "mhc/launch.h"
+#include "mhc/splitk/launch.h"
 
 namespace slotmap::mhc::splitk {
 

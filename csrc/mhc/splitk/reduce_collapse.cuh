@@ -20,8 +20,8 @@ constexpr int count_warps_with_gaps(int collapse_warps) {
 }
 
 struct CollapseParams : ReduceParams {
-  int threads;    // that have work
-  bool finishes;  // the mixes; else a side stream does
+  int threads;        // that have work
+  bool stores_mixes;  // the mixes; else a side stream does
   bool reserves_scheduler;
 };
 
@@ -39,7 +39,7 @@ SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShare
   const bool is_live = threadIdx.x < kTunedStreams;
   if (is_live) shared.pre_mix[threadIdx.x] = coefficients.pre_mix(logits);
   ptx::named_barrier_arrive<kSumsRead>(p.threads);
-  if (p.finishes) coefficients.store_mixes(logits, token, is_live);
+  if (p.stores_mixes) coefficients.store_mixes(logits, token, is_live);
 }
 
 template <class T, int kKTiles>

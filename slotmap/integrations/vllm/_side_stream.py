@@ -16,7 +16,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-MOST_TOKENS, MOST_TOKENS_OF_OWN_MIX = 128, 64  # csrc/mhc/select.cpp forks no larger batch
+from slotmap import _C
+
+# No plan forks a larger batch.
+MOST_TOKENS = _C.MHC_MAX_SPLITK_FORKED_TOKENS
+MOST_TOKENS_OF_OWN_MIX = _C.MHC_MAX_REDUCE_FORKED_TOKENS
 
 
 def is_faster(tokens: int, own_mix: bool = False) -> bool:
