@@ -136,8 +136,15 @@ class TileAccessor {
     }
     if (!has(kCollapse)) return {};
     const Columns after(streams, n());
-    write_optional_outputs(p_, after, [&](void* to, Vector vector) { write(in_row(to), vector); });
+    store_stream_outputs(p_, after, [&](void* to, Vector vector) { write(in_row(to), vector); });
     return takes_first() ? streams[0] : narrow<T>(after.collapse(mixes.pre));
+  }
+
+  SLOTMAP_DEVICE void store_layer_input(const Vector& values) const {
+    const LayerInput<T> out(p_, [&](void* tensor) {
+      return kVectorized ? ptx::opaque(in_row(tensor)) : in_row(tensor);
+    });
+    out.template store<kVectorized>(values, 0, part_size() - column_);
   }
 
   SLOTMAP_DEVICE T* layer_input() const { return in_row(p_.layer_input); }
@@ -158,7 +165,7 @@ class TileAccessor {
   SLOTMAP_DEVICE bool takes_first() const { return p_.collapse == Collapse::kFirst; }
   SLOTMAP_DEVICE bool has_wide_gain() const { return p_.norm_weight.dtype == DType::kFloat32; }
   SLOTMAP_DEVICE bool reads_stream(int i) const {
-    return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_optional_outputs(p_)));
+    return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_stream_outputs(p_)));
   }
 
   // The cursor's place in a [T, H] tensor, and in stream `i` of a [T, n, H] one.

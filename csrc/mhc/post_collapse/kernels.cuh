@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kMaxThreads, kMinVectorCtas) void vector_kernel(
 
   const auto inputs = tile.read_inputs();
   const auto collapsed = tile.mix(inputs, tile.read_mixes());
-  if (kWork & kCollapse) tile.write(tile.layer_input(), collapsed);
+  if (kWork & kCollapse) tile.store_layer_input(collapsed);
 }
 
 // Every slice must be full. A part is two of them, which its first warp sums.
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kMaxThreads, kMinVectorCtas) void vector_norm_kerne
   }
   const auto gain = tile.widen_gain(raw_gain);
   const float inverse = inverse_rms(row.total(), p.hidden, p.config.norm_eps);
-  tile.write(tile.layer_input(), normalized(collapsed, inverse, gain));
+  tile.store_layer_input(normalized(collapsed, inverse, gain));
   row.end();
 }
 
@@ -107,7 +107,7 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
       if (p.holds_in_shared) {
         store(held_in_shared + tile.column(), collapsed);
       } else if (tile.has(kCollapse)) {
-        tile.write(tile.layer_input(), collapsed);
+        tile.store_layer_input(collapsed);  // a norm will read it back, and store it again
       }
       tile.advance();
       if (!tile.is_in_part()) break;
@@ -141,7 +141,7 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
     if (tile.column() != start.column()) raw_gain = tile.read_gain();
     const auto result =
         normalized(tile.read(held + tile.column()), inverse, tile.widen_gain(raw_gain));
-    tile.write(tile.layer_input(), result);
+    tile.store_layer_input(result);
   }
   row.end();
 }

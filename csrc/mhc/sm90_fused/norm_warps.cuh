@@ -2,6 +2,7 @@
 // Eight lanes own one token of each tile, and a lane 8 columns of each of its chunks.
 #pragma once
 
+#include "mhc/common/outputs.cuh"
 #include "mhc/sm90_fused/cta.cuh"
 
 namespace slotmap::mhc::sm90_fused {
@@ -48,14 +49,15 @@ SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
     if (p.layer_input && cta.has_token(tile, row)) {
-      auto* const out = cta.address(p.layer_input, token, column);
+      const LayerInput<typename Cta::T> out(
+          p, [&](void* tensor) { return cta.address(tensor, token, column); });
 #pragma unroll 2  // more would spill
       for (int k_tile = 0; k_tile < Cta::kKTiles && cta.has_k_tile(k_tile); ++k_tile) {
         const auto& held = shared.spare[stage][k_tile];
         const auto gain = widen(load<kNormColumns>(shared.gain + k_tile * kKTileColumns + column));
-        store(
-            out + k_tile * kKTileColumns,
-            normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain));
+        out.store(
+            normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain),
+            k_tile * kKTileColumns);
       }
     }
     shared.empty[stage].arrive();

@@ -143,10 +143,10 @@ class PostWarps {
                     shared_.norms_ready[slot]);
     }
 
-    if (has_optional_outputs(p_) && cta_.has_token(tile, row_)) {
+    if (has_stream_outputs(p_) && cta_.has_token(tile, row_)) {
 #pragma unroll 1
       for (int k_tile = 0; k_tile < kKTiles && cta_.has_k_tile(k_tile); ++k_tile) {
-        write_optional_outputs(
+        store_stream_outputs(
             p_, Columns(read_streams(stage, k_tile)), [&](void* to, Vector vector) {
               store(cta_.address(to, token(tile), k_tile * kKTileColumns + lane_ * kVectorColumns),
                     vector);

@@ -85,13 +85,15 @@ class TokenCollapse {
       with_type(p_.norm_weight.dtype, [&]<class W>(W) { normalize<W>(collapsed); });
     }
 #pragma unroll
-    for (int k_tile = 0; k_tile < kKTiles; ++k_tile)
-      write(p_.layer_input, k_tile, collapsed[k_tile]);
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+      const LayerInput<T> out(p_, [&](void* tensor) { return locate(tensor); });
+      if (has(k_tile)) out.store(collapsed[k_tile], k_tile * kKTileColumns);
+    }
     // Read again, since the registers cannot keep the streams this long.
 #pragma unroll 1
-    for (int k_tile = 0; has_optional_outputs(p_) && k_tile < kKTiles; ++k_tile) {
-      write_optional_outputs(p_, Columns(read_streams(k_tile)),
-                             [&](void* to, Vector vector) { write(to, k_tile, vector); });
+    for (int k_tile = 0; has_stream_outputs(p_) && k_tile < kKTiles; ++k_tile) {
+      store_stream_outputs(p_, Columns(read_streams(k_tile)),
+                           [&](void* to, Vector vector) { write(to, k_tile, vector); });
     }
   }
 
@@ -123,8 +125,12 @@ class TokenCollapse {
     return streams;
   }
 
+  SLOTMAP_DEVICE T* locate(void* tensor) const {
+    return ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
+  }
+
   SLOTMAP_DEVICE void write(void* tensor, int k_tile, Vector vector) const {
-    T* const first_vector = ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
+    T* const first_vector = locate(tensor);
     if (has(k_tile)) store(first_vector + k_tile * kKTileColumns, vector);
   }
 
