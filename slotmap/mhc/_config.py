@@ -1,12 +1,13 @@
 """The constants of an mHC layer."""
 
 import math
-import struct
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 import numpy as np
 import torch.distributed as dist
+
+from slotmap import _C
 
 _MAX_FLOAT32 = 3.4e38
 
@@ -39,8 +40,8 @@ class Config(_Cache):
         comb_max: Clamps them from above.
     """
 
-    # A new field goes last, here and in csrc/mhc/params.h. Its default is what older pickles and
-    # exported programs get.
+    # A new field goes last, and its default is what older pickles and exported programs get. The
+    # kernels take each by name, through SLOTMAP_MHC_CONFIG in csrc/mhc/common/params.h.
     rms_eps: float = _number(1e-6)
     pre_eps: float = _number(1e-6)
     sinkhorn_eps: float = _number(1e-6)
@@ -92,7 +93,6 @@ OPTIONAL_FIELDS = tuple(f.name for f in fields(Config) if f.default is None)
 _RULES: list[Any] = [
     (f.name, FIELD_TYPES[f.name], f.metadata.get("range", (0, 1))) for f in fields(Config)
 ]
-_LAYOUT = "".join({float: "f", int: "i", bool: "?"}[kind] for kind in FIELD_TYPES.values()) + "0i"
 _HAS_DISTRIBUTED = dist.is_available()
 
 DEFAULT_CONFIG = Config()
@@ -115,10 +115,10 @@ def pack(config: Any) -> bytes:
 
 
 def _struct(config: Config, shares_gpu: bool) -> bytes:
-    values = {name: getattr(config, name) for name in FIELD_TYPES} | {
+    resolved = {
         "shares_gpu": shares_gpu,
         "softmax_eps": softmax_eps(config),
         "comb_min": -math.inf if config.comb_min is None else config.comb_min,
         "comb_max": math.inf if config.comb_max is None else config.comb_max,
     }
-    return struct.pack(_LAYOUT, *values.values())
+    return _C.mhc_pack_config({name: getattr(config, name) for name in FIELD_TYPES} | resolved)

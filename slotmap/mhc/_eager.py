@@ -1,5 +1,6 @@
 """Runs an mHC call on real tensors, below autograd and torch's dispatcher."""
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def run_reference(op: str, call: Call) -> dict[str, Any]:
     names = OPS[op].arguments + ("config",) * OPS[op].takes_config
     results = getattr(reference, op)(**{name: call[name] for name in names})
     results = [results] if isinstance(results, Tensor) else results
-    return dict(zip(OPS[op].results, results, strict=True))
+    return dict(zip_longest(OPS[op].results, results))  # optional ones may be left off the end
 
 
 @torch.no_grad()

@@ -1,10 +1,12 @@
 """The table of mHC ops. The eager call, the schemas, the fakes and the gradients follow from it.
 
-csrc/mhc/operands.h has the same names, and holds each real tensor to its shape and dtype.
+Each tensor's shape and dtype come from its row in csrc/mhc/common/params.h.
 """
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
+
+from slotmap import _C
 
 # A call's arguments by name, with "config", and with "saves_stats" on its way through a torch op.
 Call = dict[str, Any]
@@ -39,25 +41,20 @@ OPS = {
     "head": Op(("residual", *PROJECTION_WEIGHTS, "norm_weight"), ("layer_input",)),
 }
 
-WEIGHTS = (*PROJECTION_WEIGHTS, "norm_weight")  # every other tensor has a row for each token
-OPTIONAL_TENSORS = ("comb_mix", "norm_weight", "projection_input")
-FOLLOW_THE_RESIDUAL = ("x", "projection_input")  # in dtype
+
+class Operand(NamedTuple):
+    dims: str  # a letter each, such as "tnH": the tokens, n streams and H columns
+    is_fp32: bool  # else it has the residual's dtype, unless it is a weight
+    is_weight: bool  # every other tensor has a row for each token
+    is_optional: bool
+    is_result: bool
 
 
-class Result(NamedTuple):
-    dims: str  # of a token's share: n streams, H columns, or S statistics
-    is_fp32: bool  # else it has the residual's dtype
-
-
-RESULTS = {
-    "new_residual": Result("nH", False),
-    "layer_input": Result("H", False),
-    "stream_mean": Result("H", False),
-    "new_post_mix": Result("n", True),
-    "new_comb_mix": Result("nn", True),
-    "new_pre_mix": Result("n", True),
-    "stats": Result("S", True),  # the sum of squares, and the product with each row of `fn`
-}
+_OPERANDS = {name: Operand(**row) for name, row in _C.MHC_OPERANDS.items()}
+WEIGHTS = tuple(name for name, row in _OPERANDS.items() if row.is_weight)
+OPTIONAL_TENSORS = tuple(name for name, row in _OPERANDS.items() if row.is_optional)
+RESULTS = {name: row for name, row in _OPERANDS.items() if row.is_result}
+FOLLOW_THE_RESIDUAL = ("x", "projection_input")  # in dtype, under autocast
 
 
 def has_comb(fn: Any, residual: Any) -> bool:

@@ -51,9 +51,10 @@ def _fake(op: str, *values: Any) -> list[Tensor]:
     sizes = {"n": n, "H": hidden, "S": 1 + call["base"].numel() if "base" in call else 0}
     return [
         residual.new_empty(
-            [*tokens, *map(sizes.get, dims)], dtype=torch.float32 if is_fp32 else None
+            [*tokens, *(sizes[dim] for dim in row.dims[1:])],
+            dtype=torch.float32 if row.is_fp32 else None,
         )
-        for dims, is_fp32 in (RESULTS[name] for name in made_results(op, call))
+        for row in (RESULTS[name] for name in made_results(op, call))
     ]
 
 

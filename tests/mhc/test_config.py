@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import pickle
+import struct
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +58,18 @@ def test_a_stored_config_is_checked_when_it_loads():
 def test_a_clamp_must_not_be_empty():
     with pytest.raises(ValueError, match="comb_min must be at most comb_max, -1, got 1"):
         mhc.Config(comb_min=1, comb_max=-1)
+
+
+def test_the_extension_takes_the_fields_by_name():
+    fields = dataclasses.asdict(CONFIG) | {"shares_gpu": False}
+    packed = _C.mhc_pack_config(dict(reversed(fields.items())))
+    assert packed == pack(CONFIG)
+    assert struct.unpack_from("2f", packed) == pytest.approx((CONFIG.rms_eps, CONFIG.pre_eps))
+    with pytest.raises(TypeError, match=f"has {len(fields) + 1} fields, and SLOTMAP_MHC_CONFIG"):
+        _C.mhc_pack_config(fields | {"dropout": 0.1})
+    fields["eps"] = fields.pop("pre_eps")
+    with pytest.raises(TypeError, match="lacks the kernels' field pre_eps"):
+        _C.mhc_pack_config(fields)
 
 
 def shares_gpu_in(run):

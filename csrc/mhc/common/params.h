@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
+#include <type_traits>
 
 #include "runtime/common.h"
 
@@ -30,43 +32,67 @@ struct Weights {
   }
 };
 
-// slotmap.mhc.Config, field for field: Python packs it, and resolves each None.
+// The fields of slotmap.mhc.Config, which fills them by name with each None resolved.
+// clang-format off
+#define SLOTMAP_MHC_CONFIG(X) \
+  X(float, rms_eps)           \
+  X(float, pre_eps)           \
+  X(float, sinkhorn_eps)      \
+  X(float, post_multiplier)   \
+  X(int,   sinkhorn_iters)    \
+  X(float, norm_eps)          \
+  X(bool,  static_weights)    \
+  X(bool,  shares_gpu)        \
+  X(bool,  rms_eps_outside)   \
+  X(float, post_eps)          \
+  X(bool,  transpose_comb)    \
+  X(float, softmax_eps)       \
+  X(float, comb_min)          \
+  X(float, comb_max)
+
+// Every tensor that an op takes or makes: its type, name, role and shape. A row is all that declares
+// a tensor. Its pointer below, its offset in a pass, its checks, its allocation, and what Python
+// knows of it all follow from the row.
+//
+// void* is in the residual's dtype, and float* is fp32. In a shape, t is the tokens, n the streams,
+// H the hidden size, K and M the columns and rows of `fn`, P the kinds of mix and S the statistics.
+#define SLOTMAP_MHC_TENSORS(X)                                                                  \
+  X(void*,   residual,         kArgument, "tnH") /* or "tH", if is_broadcast */                 \
+  /* Post: new_residual[j] = post_mix[j] * x + sum_i comb_mix[i, j] * residual[i].           */ \
+  /* The projection and the collapse then read the new residual.                             */ \
+  X(void*,   x,                kArgument, "tH")                                                 \
+  X(float*,  post_mix,         kArgument, "tn")                                                 \
+  X(float*,  comb_mix,         kOptional, "tnn") /* null for the identity */                    \
+  X(void*,   new_residual,     kResult,   "tnH") /* may be `residual` */                        \
+  /* The projection: the next mixes, as many kinds of them as `fn` has rows for.             */ \
+  X(void*,   projection_input, kOptional, "tK")  /* null for the streams end to end */          \
+  X(Weights, fn,               kArgument, "MK")                                                 \
+  X(Weights, scale,            kArgument, "P")                                                  \
+  X(Weights, base,             kArgument, "M")                                                  \
+  X(float*,  new_pre_mix,      kResult,   "tn")                                                 \
+  X(float*,  new_post_mix,     kResult,   "tn")                                                 \
+  X(float*,  new_comb_mix,     kResult,   "tnn")                                                \
+  X(float*,  stats,            kResult,   "tS")  /* kept for the backward pass */               \
+  /* The collapse: layer_input = sum_i pre_mix[i] * residual[i], rounded, then its RMSNorm.  */ \
+  X(float*,  pre_mix,          kArgument, "tn")  /* if carried */                               \
+  X(Weights, norm_weight,      kOptional, "H")   /* null for no norm */                         \
+  X(void*,   layer_input,      kResult,   "tH")                                                 \
+  X(void*,   stream_mean,      kResult,   "tH")
+// clang-format on
+
+#define SLOTMAP_FIELD(Type, name, ...) Type name;
+
 struct Config {
-  float rms_eps, pre_eps, sinkhorn_eps, post_multiplier;
-  int sinkhorn_iters;
-  float norm_eps;
-  bool static_weights, shares_gpu, rms_eps_outside;
-  float post_eps;
-  bool transpose_comb;
-  float softmax_eps, comb_min, comb_max;
+  SLOTMAP_MHC_CONFIG(SLOTMAP_FIELD)
 };
 
-// A call's tensors, or their gradients. A stage runs if its pointers are set. The void pointers
-// are activations. With T tokens, n streams, H columns and M mixes:
+// A call's tensors, or their gradients. Those that it lacks are null, and post, the projection and
+// the collapse each run if their pointers are set.
 struct Tensors {
-  void* residual;  // [T, n, H], or [T, H] if it is broadcast over the streams
-
-  // Post: new_residual[j] = post_mix[j] * x + sum_i comb_mix[i, j] * residual[i].
-  // The later stages read the new residual.
-  void* x;             // [T, H]
-  float* post_mix;     // [T, n]
-  float* comb_mix;     // [T, n, n], or null for the identity
-  void* new_residual;  // [T, n, H]; may be `residual`
-
-  // Projection: the next mixes, as many kinds of them as `fn` has rows for.
-  void* projection_input;   // [T, K], or null for the streams end to end
-  Weights fn, scale, base;  // [M, K], one for each kind, [M]
-  float* new_pre_mix;       // [T, n]
-  float* new_post_mix;      // [T, n], or null
-  float* new_comb_mix;      // [T, n, n], or null
-  float* stats;             // [T, 1 + M], kept for the backward pass; or null
-
-  // Collapse: layer_input = sum_i pre_mix[i] * residual[i], rounded, then its RMSNorm.
-  float* pre_mix;       // [T, n], if carried
-  Weights norm_weight;  // [H], or null for no norm
-  void* layer_input;    // [T, H]
-  void* stream_mean;    // [T, H], or null
+  SLOTMAP_MHC_TENSORS(SLOTMAP_FIELD)
 };
+
+#undef SLOTMAP_FIELD
 
 // One call.
 struct Params : Tensors {
@@ -76,7 +102,7 @@ struct Params : Tensors {
   int num_mixes;        // n * (n + 2); 2n without a comb; n for mhc.head
   DType dtype;          // of the activations
   bool is_broadcast;
-  bool residual_stays_in_l2;  // see launch.h
+  bool residual_stays_in_l2;  // see tuning.h
   Collapse collapse;
   Config config;
 
@@ -85,7 +111,26 @@ struct Params : Tensors {
   SLOTMAP_HOST_DEVICE int num_kinds() const { return 1 + makes_post() + makes_comb(); }
   SLOTMAP_HOST_DEVICE int num_stats() const { return kFirstMixStat + num_mixes; }
 
-  // The later stages, once the post stage has run.
+  // Of a letter in a shape, other than t.
+  int dim_size(char dim) const {
+    switch (dim) {
+      case 'n':
+        return num_streams;
+      case 'H':
+        return hidden;
+      case 'K':
+        return projection_size;
+      case 'M':
+        return num_mixes;
+      case 'P':
+        return num_kinds();
+      case 'S':
+        return num_stats();
+    }
+    throw std::logic_error("mhc: a shape in SLOTMAP_MHC_TENSORS has an unknown letter");
+  }
+
+  // The rest of the call, once post has run.
   Params after_post() const {
     Params later = *this;
     if (x) later.residual = new_residual;
@@ -93,24 +138,31 @@ struct Params : Tensors {
     return later;
   }
 
-  // The same call on some of its tokens.
+  // The same call on at most `most` tokens, from token `first` on.
   Params tokens_from(int64_t first, int64_t most) const {
-    Params part = *this;
-    part.num_tokens = std::min(num_tokens - first, most);
-    const auto skip = [&]<class T>(T*& data, int64_t bytes_a_token) {
-      if (data) data = reinterpret_cast<T*>(reinterpret_cast<char*>(data) + first * bytes_a_token);
-    };
-    const int row = hidden * size_of(dtype), mix = num_streams * sizeof(float);
-    skip(part.residual, is_broadcast ? row : num_streams * row);
-    skip(part.new_residual, num_streams * row);
-    skip(part.projection_input, projection_size * size_of(dtype));
-    skip(part.stats, num_stats() * sizeof(float));
-    for (void** data : {&part.x, &part.layer_input, &part.stream_mean}) skip(*data, row);
-    for (float** data : {&part.post_mix, &part.pre_mix, &part.new_post_mix, &part.new_pre_mix}) {
-      skip(*data, mix);
+    Params pass = *this;
+    pass.num_tokens = std::min(num_tokens - first, most);
+    if (first == 0) return pass;
+#define SLOTMAP_SKIP(Type, name, role, dims) pass.name = skip_tokens(name, dims, first);
+    SLOTMAP_MHC_TENSORS(SLOTMAP_SKIP)
+#undef SLOTMAP_SKIP
+    if (is_broadcast) pass.residual = skip_tokens(residual, "tH", first);
+    return pass;
+  }
+
+ private:
+  static Weights skip_tokens(Weights weights, const char*, int64_t) { return weights; }
+
+  template <class T>
+  T* skip_tokens(T* data, const char* dims, int64_t tokens) const {
+    if (!data) return nullptr;
+    int64_t elements = 1;
+    for (; *dims; ++dims) elements *= *dims == 't' ? tokens : dim_size(*dims);
+    if constexpr (std::is_void_v<T>) {
+      return static_cast<char*>(data) + elements * size_of(dtype);
+    } else {
+      return data + elements;
     }
-    for (float** data : {&part.comb_mix, &part.new_comb_mix}) skip(*data, num_streams * mix);
-    return part;
   }
 };
 

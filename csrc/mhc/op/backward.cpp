@@ -6,6 +6,10 @@
 namespace slotmap::mhc {
 namespace {
 
+// The results whose gradients the backward kernels read. Any other's would be lost without a word.
+constexpr Id kDifferentiable[] = {"new_residual", "layer_input",  "stream_mean",
+                                  "new_pre_mix",  "new_post_mix", "new_comb_mix"};
+
 void launch(Call& call, ByOperand<Tensor>& grads) {
   const Tensor& residual = call.tensors["residual"];
   const StreamGuard on = current_stream(residual.device());
@@ -25,6 +29,12 @@ py::list Op::backward(py::handle arguments, py::handle config, py::handle stats,
   if (given.size() != results_.size() || flags.size() != arguments_.size()) {
     throw py::type_error(concat(name_, ": the backward pass takes ", results_.size(),
                                 " gradients and ", arguments_.size(), " flags"));
+  }
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!given[i].is_none() && std::ranges::count(kDifferentiable, results_[i]) == 0) {
+      throw py::type_error(
+          concat(name_, ": the backward kernels take no gradient of ", results_[i]->name));
+    }
   }
   Call call(*this, arguments, config);
   auto& tensors = call.tensors;

@@ -15,6 +15,8 @@ inline void define_names(py::module_& module) {
       .def("check", &Op::check)
       .def("backward", &Op::backward);
   FastMethod<&Op::forward>::define(op, "forward");
+  module.def("mhc_pack_config", &pack_config);
+  module.attr("MHC_OPERANDS") = describe_operands();
   module.attr("MHC_MAX_SPLITK_FORKED_TOKENS") = tuning::kMaxSplitkForkedTokens;
   module.attr("MHC_MAX_REDUCE_FORKED_TOKENS") = tuning::kMaxReduceForkedTokens;
   module.def("mhc_load_kernels", &load_kernels);

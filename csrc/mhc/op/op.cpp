@@ -11,6 +11,42 @@ constexpr std::initializer_list<DType> kFloats = {DType::kBFloat16, DType::kFloa
 
 }  // namespace
 
+py::bytes pack_config(const py::dict& fields) {
+  Config config;
+  std::memset(&config, 0, sizeof config);  // its padding too
+  size_t count = 0;
+  const auto read = [&]<class T>(T& field, py::handle name) {
+    PyObject* const value = PyDict_GetItem(fields.ptr(), name.ptr());
+    if (!value)
+      throw py::type_error(
+          concat("mhc.Config lacks the kernels' field ", name.cast<std::string>()));
+    field = py::cast<T>(py::handle(value));
+    ++count;
+  };
+#define SLOTMAP_READ(Type, name)                                    \
+  static const py::handle name = PyUnicode_InternFromString(#name); \
+  read(config.name, name);
+  SLOTMAP_MHC_CONFIG(SLOTMAP_READ)
+#undef SLOTMAP_READ
+  if (count != fields.size()) {
+    throw py::type_error(
+        concat("mhc.Config has ", fields.size(), " fields, and SLOTMAP_MHC_CONFIG only ", count));
+  }
+  return {reinterpret_cast<const char*>(&config), sizeof config};
+}
+
+py::dict describe_operands() {
+  py::dict rows;
+  for (const Operand& operand : kOperands) {
+    rows[operand.name] =
+        py::dict(py::arg("dims") = operand.dims, py::arg("is_fp32") = operand.kind == Kind::kFp32,
+                 py::arg("is_weight") = operand.kind == Kind::kWeight,
+                 py::arg("is_optional") = operand.role == Role::kOptional,
+                 py::arg("is_result") = operand.role == Role::kResult);
+  }
+  return rows;
+}
+
 Op::Op(const std::string& name, const std::vector<std::string>& arguments,
        const std::vector<std::string>& results)
     : name_("mhc." + name) {
@@ -36,8 +72,8 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
   for (size_t i = 0; i < op.arguments_.size(); ++i) {
     const Id id = op.arguments_[i];
     PyObject* const value = PyTuple_GET_ITEM(arguments.ptr(), i);
-    if (!id.is_result()) {
-      if (value != Py_None || !id->may_be_none) given[id] = value;
+    if (id->role != Role::kResult) {
+      if (value != Py_None || id->role != Role::kOptional) given[id] = value;
     } else if (PyBool_Check(value)) {
       makes[id] = value == Py_True;
     } else {
@@ -46,6 +82,7 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
     }
   }
 
+  // These come first, since they set the sizes to which the rest are held.
   read_residual(given["residual"]);
   if (given["fn"]) read_projection(given["projection_input"], given["fn"]);
   if (given["x"] && given["fn"] && bool(given["comb_mix"]) != makes["new_comb_mix"]) {
@@ -118,7 +155,7 @@ Tensor Call::read_any_shape(Id id, py::handle object) const {
   if (id->kind == Kind::kWeight) {
     tensor.require_dtype(kFloats);
   } else {
-    tensor.require_dtype({id->kind == Kind::kMix ? DType::kFloat32 : params.dtype});
+    tensor.require_dtype({id->kind == Kind::kFp32 ? DType::kFloat32 : params.dtype});
   }
   tensor.require_device(tensors["residual"].device());
   return tensor;
@@ -138,20 +175,14 @@ void Call::make_results() {
     const Id id = index;
     if (!makes[id] || tensors[id]) continue;
     tensors[id] =
-        allocator.make(shape_of(id), id->kind == Kind::kMix ? DType::kFloat32 : params.dtype);
+        allocator.make(shape_of(id), id->kind == Kind::kFp32 ? DType::kFloat32 : params.dtype);
   }
 }
 
 Shape Call::shape_of(Id id) const {
   Shape shape;
   for (const char dim : std::string_view(id->dims)) {
-    if (dim == 't') shape = tokens_;
-    if (dim == 'n') shape.push_back(params.num_streams);
-    if (dim == 'H') shape.push_back(params.hidden);
-    if (dim == 'K') shape.push_back(params.projection_size);
-    if (dim == 'M') shape.push_back(params.num_mixes);
-    if (dim == 'P') shape.push_back(params.num_kinds());
-    if (dim == 'S') shape.push_back(params.num_stats());
+    dim == 't' ? void(shape = tokens_) : shape.push_back(params.dim_size(dim));
   }
   return shape;
 }

@@ -5,6 +5,12 @@
 
 namespace slotmap::mhc {
 
+// The `config` that an Op takes, from a value for each field by name.
+py::bytes pack_config(const py::dict& fields);
+
+// The table of operands, for slotmap/mhc/_ops.py.
+py::dict describe_operands();
+
 class Op {
  public:
   // A row of slotmap/mhc/_ops.py.

@@ -1,6 +1,5 @@
-// The table of the tensors that mHC ops take and make. Their checks, their allocation and their
-// way into a kernel all follow from it, for their gradients too. slotmap/mhc/_ops.py says which
-// op has which.
+// The rows of SLOTMAP_MHC_TENSORS as run-time values, for the checks and allocations of a call and
+// of its gradients. slotmap/mhc/_ops.py says which op has which.
 #pragma once
 
 #include <array>
@@ -13,51 +12,37 @@ namespace slotmap::mhc {
 
 enum class Kind {
   kActivation,  // in the residual's dtype
-  kMix,         // in fp32
-  kWeight,      // in any of the three
+  kFp32,
+  kWeight,  // in fp32, bf16 or fp16
 };
+
+enum class Role { kArgument, kOptional, kResult };  // an optional argument may be None
 
 struct Operand {
   const char* name;
   Kind kind;
-  // t: the token dimensions; n: streams; H: columns; K: columns of `fn`; M: its rows; P: kinds of
-  // mix; S: statistics.
+  Role role;
   const char* dims;
   void (*bind)(Tensors&, const Tensor&);
-  bool may_be_none = false;
 };
+
+constexpr Kind kind_of(void* Tensors::*) { return Kind::kActivation; }
+constexpr Kind kind_of(float* Tensors::*) { return Kind::kFp32; }
+constexpr Kind kind_of(Weights Tensors::*) { return Kind::kWeight; }
 
 template <auto kField>
 void bind(Tensors& tensors, const Tensor& tensor) {
-  using Field = std::remove_reference_t<decltype(tensors.*kField)>;
-  if constexpr (std::is_same_v<Field, Weights>) {
+  if constexpr (kind_of(kField) == Kind::kWeight) {
     tensors.*kField = {tensor.data(), tensor.dtype()};
   } else {
-    tensors.*kField = static_cast<Field>(tensor.data());
+    tensors.*kField = static_cast<std::decay_t<decltype(tensors.*kField)>>(tensor.data());
   }
 }
 
-// Arguments are checked in this order, since the first three set the sizes.
-inline constexpr Operand kOperands[] = {
-    {"residual", Kind::kActivation, "tnH", bind<&Tensors::residual>},
-    {"projection_input", Kind::kActivation, "tK", bind<&Tensors::projection_input>, true},
-    {"fn", Kind::kWeight, "MK", bind<&Tensors::fn>},
-    {"scale", Kind::kWeight, "P", bind<&Tensors::scale>},
-    {"base", Kind::kWeight, "M", bind<&Tensors::base>},
-    {"x", Kind::kActivation, "tH", bind<&Tensors::x>},
-    {"post_mix", Kind::kMix, "tn", bind<&Tensors::post_mix>},
-    {"comb_mix", Kind::kMix, "tnn", bind<&Tensors::comb_mix>, true},
-    {"pre_mix", Kind::kMix, "tn", bind<&Tensors::pre_mix>},
-    {"norm_weight", Kind::kWeight, "H", bind<&Tensors::norm_weight>, true},
-
-    {"new_residual", Kind::kActivation, "tnH", bind<&Tensors::new_residual>},
-    {"layer_input", Kind::kActivation, "tH", bind<&Tensors::layer_input>},
-    {"stream_mean", Kind::kActivation, "tH", bind<&Tensors::stream_mean>},
-    {"new_post_mix", Kind::kMix, "tn", bind<&Tensors::new_post_mix>},
-    {"new_comb_mix", Kind::kMix, "tnn", bind<&Tensors::new_comb_mix>},
-    {"new_pre_mix", Kind::kMix, "tn", bind<&Tensors::new_pre_mix>},
-    {"stats", Kind::kMix, "tS", bind<&Tensors::stats>},
-};
+#define SLOTMAP_OPERAND(Type, name, role, dims) \
+  {#name, kind_of(&Tensors::name), Role::role, dims, bind<&Tensors::name>},
+inline constexpr Operand kOperands[] = {SLOTMAP_MHC_TENSORS(SLOTMAP_OPERAND)};
+#undef SLOTMAP_OPERAND
 constexpr int kNumOperands = std::size(kOperands);
 
 constexpr int find_operand(std::string_view name) {
@@ -76,7 +61,6 @@ struct Id {
   bool operator==(const Id&) const = default;
 
   const Operand* operator->() const { return &kOperands[index]; }
-  bool is_result() const { return index >= Id("new_residual").index; }
 };
 
 // A value for each row.
