@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from slotmap._C import any_requires_grad, are_plain
 from slotmap._library import require_dense
@@ -19,6 +18,7 @@ from slotmap.mhc._autograd import EagerCall
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
 from slotmap.mhc._eager import run_eager
 from slotmap.mhc._ops import FOLLOW_THE_RESIDUAL, OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
+from slotmap.mhc._out import copy_to_out, is_frozen
 from slotmap.mhc._schema import spell
 from slotmap.mhc._torch_ops import TORCH_OPS
 
@@ -70,11 +70,7 @@ def _autocast(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _is_plain_output(out: Tensor) -> bool:
-    return type(out) is Tensor and not out.requires_grad and not _is_frozen(out)
-
-
-def _is_frozen(out: Tensor) -> bool:
-    return out.is_inference() and not torch.is_inference_mode_enabled()
+    return type(out) is Tensor and not out.requires_grad and not is_frozen(out)
 
 
 def _run_op(
@@ -99,8 +95,8 @@ def _run_op(
     tensors = TORCH_OPS[op](*spell(op, call))
     results = dict(zip(made_results(op, call), tensors, strict=True))
     if out is not None:
-        _check_out(op, out, residual, needs_gradient)
-        results["new_residual"] = out.copy_(results["new_residual"])
+        copy_to_out(op, out, results["new_residual"])
+        results["new_residual"] = out
     if side_stream is not None and residual.is_cuda and not torch.compiler.is_exporting():
         # A graph that is being captured may only join a stream that it has forked.
         side_stream.wait_stream(torch.cuda.current_stream(residual.device))
@@ -119,36 +115,3 @@ def _check_types(op: str, call: Call, out: Tensor | None) -> None:
             or (is_meta and isinstance(value, Tensor) and value.is_meta)
         ):
             require_dense(f"mhc.{op}", name, value)
-
-
-def _check_out(op: str, out: Tensor, residual: Tensor, needs_gradient: bool) -> None:
-    """Refuses what `copy_` would convert, broadcast or record."""
-    prefix = f"mhc.{op}: out must"
-    if needs_gradient or (torch.is_grad_enabled() and out.requires_grad):
-        raise ValueError(f"{prefix} be None when a gradient is needed, got a tensor")
-    if out.dtype != residual.dtype:
-        raise TypeError(f"{prefix} have dtype {residual.dtype}, got {out.dtype}")
-    if out.device != residual.device:
-        raise ValueError(f"{prefix} be on {residual.device}, got {out.device}")
-    if out.shape != residual.shape:
-        raise ValueError(f"{prefix} have shape {list(residual.shape)}, got {list(out.shape)}")
-    if not out.is_contiguous() and _overlaps_itself(out):
-        raise ValueError(f"{prefix} not overlap itself, got strides {list(out.stride())}")
-    if is_dynamo_compiling() or type(out) is not Tensor:
-        return  # the rest can be asked of real memory alone
-    if _is_frozen(out):
-        raise ValueError(f"{prefix} be writable outside inference mode, got an inference tensor")
-    if out.is_neg():
-        raise ValueError(f"{prefix} hold its values as they are, got a lazily negated view")
-    if out.numel() and not out.untyped_storage().nbytes():
-        raise TypeError(f"{prefix} have memory, got a tensor without any")
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    """Each stride must step past all that the strides no larger than it reach."""
-    dims = [(size, tensor.stride(i)) for i, size in enumerate(tensor.shape) if size > 1]
-    for i, (_, stride) in enumerate(dims):
-        others = dims[:i] + dims[i + 1 :]
-        if stride <= sum((size - 1) * step for size, step in others if step <= stride):
-            return True
-    return False

@@ -129,6 +129,19 @@ def test_every_op_exports(form, device):
     assert_same_bits(program.module()(tensors), Model()(tensors))
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_call_takes_a_strided_out_unless_it_overlaps_itself(backend, device):
+    _, arguments = make_call("post", device)
+    expected, post = mhc.post(**arguments), torch.compile(mhc.post, backend=backend, fullgraph=True)
+    memory = expected.new_zeros(2 * expected.numel())
+    with pytest.raises(ValueError, match=r"mhc\.post: out must not overlap itself"):
+        post(**arguments, out=memory.as_strided(expected.shape, (64, 32, 1)))
+    assert not memory.any()
+    torch.compiler.reset()
+    post(**arguments, out=memory[::2].view_as(expected))
+    assert_same_bits(memory[::2], expected.flatten())
+
+
 @pytest.mark.parametrize("name", ["x", "out"])
 def test_out_is_refused_when_a_gradient_is_needed(name, device):
     _, arguments = make_call("post", device)

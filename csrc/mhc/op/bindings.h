@@ -15,6 +15,7 @@ inline void define_names(py::module_& module) {
       .def("check", &Op::check)
       .def("backward", &Op::backward);
   FastMethod<&Op::forward>::define(op, "forward");
+  module.def("mhc_check_out", &check_out);
   module.def("mhc_pack_config", &pack_config);
   module.attr("MHC_OPERANDS") = describe_operands();
   module.attr("MHC_MAX_SPLITK_FORKED_TOKENS") = tuning::kMaxSplitkForkedTokens;

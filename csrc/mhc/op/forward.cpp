@@ -11,6 +11,13 @@
 namespace slotmap::mhc {
 namespace {
 
+Tensor read_out(const char* op, py::handle object, const Tensor& residual) {
+  Tensor out = Tensor::output(op, "out", object);
+  out.require_dtype({residual.dtype()}).require_device(residual.device());
+  out.require_shape(residual.shape());
+  return out;
+}
+
 // The kernels can write straight to `out` unless it is strided or shares memory with an input.
 // The residual itself is fine, since no column is written before its last reader has it.
 bool can_write_directly(const Tensor& out, const ByOperand<Tensor>& inputs) {
@@ -86,17 +93,17 @@ bool launch(Call& call, const StreamGuard& on, const StreamGuard* side, py::hand
 
 }  // namespace
 
+void check_out(const std::string& op, py::handle out, py::handle new_residual) {
+  read_out(op.c_str(), out, Tensor::input(op.c_str(), "new_residual", new_residual));
+}
+
 py::object Op::forward(py::handle arguments, py::handle config, py::handle out_object,
                        py::handle side_stream, py::handle saves_stats) {
   Call call(*this, arguments, config);
   auto& tensors = call.tensors;
   const Device device = tensors["residual"].device();
-  Tensor out;
-  if (!out_object.is_none()) {
-    out = Tensor::output(name_.c_str(), "out", out_object);
-    out.require_dtype({call.params.dtype}).require_device(device);
-    out.require_shape(tensors["residual"].shape());
-  }
+  const Tensor out =
+      out_object.is_none() ? Tensor() : read_out(name_.c_str(), out_object, tensors["residual"]);
   if (!device.is_cuda()) return py::none();
   const StreamGuard on = current_stream(device);
   std::optional<StreamGuard> side;

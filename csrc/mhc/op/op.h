@@ -11,6 +11,9 @@ py::bytes pack_config(const py::dict& fields);
 // The table of operands, for slotmap/mhc/_ops.py.
 py::dict describe_operands();
 
+// Refuses an `out` that Op::forward() would, for a result that was made without it.
+void check_out(const std::string& op, py::handle out, py::handle new_residual);
+
 class Op {
  public:
   // A row of slotmap/mhc/_ops.py.
