@@ -31,7 +31,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("compute_slot_mapping", &block_table::compute_slot_mapping);
   module.def("block_table_load_kernels", &block_table::load_kernels, py::call_guard<WithoutGil>());
 
-  py::class_<Table> table(module, "Table", py::module_local());
+  FastClass<Table> table(module, "Table");
   table.def(py::init<const std::vector<py::handle>&, int, py::handle>())
       .def("select", &Table::select)
       .def("slots", &Table::slots)

@@ -4,6 +4,7 @@
 #include <cxxabi.h>
 #include <pybind11/pybind11.h>
 
+#include <exception>
 #include <type_traits>
 #include <utility>
 
@@ -19,8 +20,10 @@ PyObject* translate_exceptions(const Body& body) {
   } catch (abi::__forced_unwind&) {
     throw;  // the thread is exiting, and glibc aborts if that is swallowed
   } catch (...) {
-    py::detail::try_translate_exceptions();
-    return nullptr;
+    // pybind11 translates what its own functions throw, so one of those throws it again.
+    const py::cpp_function rethrow(
+        [error = std::current_exception()] { std::rethrow_exception(error); });
+    return PyObject_CallNoArgs(rethrow.ptr());
   }
 }
 
@@ -35,13 +38,44 @@ void define_fast_predicate(py::module_& module, const char* name) {
   if (PyModule_AddFunctions(module.ptr(), definitions) != 0) throw py::error_already_set();
 }
 
+// A class whose Python objects end in a pointer to their C++ object, which the first fast call
+// fills in. A py::cast in every call would look the type up each time.
+template <class Class>
+class FastClass : public py::class_<Class> {
+ public:
+  FastClass(py::module_& module, const char* name)
+      : py::class_<Class>(module, name, py::module_local(),
+                          py::custom_type_setup([](PyHeapTypeObject* type) {
+                            offset_ = type->ht_type.tp_basicsize;
+                            type->ht_type.tp_basicsize += sizeof(Class*);
+                          })) {}
+
+  // Python must have checked the type of `self`.
+  static Class& unwrap(PyObject* self) {
+    Class*& cached = *reinterpret_cast<Class**>(reinterpret_cast<char*>(self) + offset_);
+    if (!cached) {
+      // After __new__ alone, the cast gives raw memory, which pybind11 does not trace back to
+      // `self`.
+      Class* const object = py::handle(self).cast<Class*>();
+      if (!py::cast(object, py::return_value_policy::reference).is(py::handle(self))) {
+        throw py::type_error("the object is not initialized");
+      }
+      cached = object;
+    }
+    return *cached;
+  }
+
+ private:
+  static inline Py_ssize_t offset_;
+};
+
 template <auto kMethod>
 struct FastMethod;
 
 // For a method whose arguments are all py::handle. Python must pass each of them, by position.
 template <class Class, class Result, class... Handles, Result (Class::*kMethod)(Handles...)>
 struct FastMethod<kMethod> {
-  static void define(py::class_<Class>& type, const char* name) {
+  static void define(FastClass<Class>& type, const char* name) {
     static PyMethodDef definition = {
         name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&call)), METH_FASTCALL};
     PyObject* method = PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition);
@@ -53,10 +87,8 @@ struct FastMethod<kMethod> {
   static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
     return translate_exceptions([&] {
       if (count != sizeof...(Handles)) throw py::type_error("wrong number of arguments");
-      // Python has checked the type of `self`, which a cast would look up again.
-      const auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
-      if (!held.holder_constructed()) throw py::type_error("the object is not initialized");
-      return invoke(*held.value_ptr<Class>(), arguments, std::index_sequence_for<Handles...>());
+      return invoke(FastClass<Class>::unwrap(self), arguments,
+                    std::index_sequence_for<Handles...>());
     });
   }
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import BaseTorchFunctionMode
 
-from slotmap import mhc
+from slotmap import _C, mhc
 from tests.mhc.calls import FORMS, assert_same_bits, make_call, tensors_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|quantiz)")
@@ -241,3 +241,10 @@ def test_a_config_is_refused_or_runs(name, value):
     direct = mhc.pre(**arguments | {"config": config})
     with BaseTorchFunctionMode():
         assert_same_bits(mhc.pre(**arguments | {"config": config}), direct)
+
+
+def test_a_native_object_that_was_never_initialized_is_refused_every_time():
+    op = _C.MhcOp.__new__(_C.MhcOp)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="the object is not initialized"):
+            op.forward((), b"", None, None, False)

@@ -10,7 +10,7 @@
 namespace slotmap::mhc {
 
 inline void define_names(py::module_& module) {
-  py::class_<Op> op(module, "MhcOp", py::module_local());
+  FastClass<Op> op(module, "MhcOp");
   op.def(py::init<std::string, std::vector<std::string>, std::vector<std::string>>())
       .def("check", &Op::check)
       .def("backward", &Op::backward);
