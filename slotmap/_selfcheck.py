@@ -63,8 +63,8 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
     for case in _CASES:
         arguments = case.arguments(device)
         got = _boundary(mhc, *arguments)
-        kernel = _C.mhc_last_plan() if device.type == "cuda" else "reference"
-        yield Outcome(f"mHC, {case}, {kernel}", _boundary_is_right(got, *arguments))
+        plan = _C.mhc_last_plan() if device.type == "cuda" else "reference"
+        yield Outcome(f"mHC, {case}, {plan}", _boundary_is_right(got, *arguments))
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
         for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first")):

@@ -59,22 +59,22 @@ def force_plan(_emulate):
     _C.mhc_force_plan()
 
 
-def _select(kernel, force_plan):
-    if kernel in ("sm90_fused", "splitk"):
-        force_plan(kernel)
-    return torch.device("cpu") if kernel == "cpu" else gpu.GPU
+def _select(plan, force_plan):
+    if plan in ("sm90_fused", "splitk"):
+        force_plan(plan)
+    return torch.device("cpu") if plan == "cpu" else gpu.GPU
 
 
-KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chosen", "sm90_fused", "splitk")]
+PLANS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("chosen", "sm90_fused", "splitk")]
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=PLANS)
 def mhc_gpu(request, force_plan):
-    """The GPU, with the mHC kernels that it would choose, and with two others at every size."""
+    """The GPU, with the plan that it would choose, and with two others at every size."""
     return _select(request.param, force_plan)
 
 
-@pytest.fixture(params=["cpu", *KERNELS])
+@pytest.fixture(params=["cpu", *PLANS])
 def mhc_device(request, force_plan):
     """As `mhc_gpu`, and the CPU."""
     return _select(request.param, force_plan)

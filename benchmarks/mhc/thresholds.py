@@ -1,8 +1,8 @@
-"""The chain with each plan of csrc/mhc/plan.cpp forced in turn, to set that table's thresholds.
+"""The chain with each plan of csrc/mhc/plan.cpp forced in turn, to set those of tuning.h.
 
     python -m benchmarks.mhc.thresholds [--tokens 8 64 256]
 
-A cell is empty where its row cannot serve the call.
+A cell is empty where its plan cannot serve the call.
 """
 
 import argparse
@@ -13,25 +13,25 @@ import torch
 from slotmap import _C
 from slotmap._chain import FORMS, V4, V41, Chain, Row, tabulate
 
-KERNELS = ("sm90_fused", "splitk", "splitk forked", "reduce forked")
+PLANS = ("sm90_fused", "splitk", "splitk forked", "reduce forked")
 TOKENS = (1, 8, 16, 32, 40, 48, 64, 128, 256, 384, 512)
 
 
 def measure(chain: Chain, tokens: int) -> Row:
     taken = {}
 
-    def forced(kernel: str) -> Any:
-        form = FORMS["side" if kernel.endswith("forked") else "fused"]
+    def forced(plan: str) -> Any:
+        form = FORMS["side" if plan.endswith("forked") else "fused"]
 
         def boundary(*arguments: Any) -> Any:
-            _C.mhc_force_plan(kernel)
+            _C.mhc_force_plan(plan)
             results = form.boundary(*arguments)
-            taken[kernel] = _C.mhc_last_plan()
+            taken[plan] = _C.mhc_last_plan()
             return results
 
         return form._replace(boundary=boundary)
 
-    row = chain.measure({kernel: forced(kernel) for kernel in KERNELS}, tokens)
+    row = chain.measure({plan: forced(plan) for plan in PLANS}, tokens)
     _C.mhc_force_plan()
     return {name: value for name, value in row.items() if taken.get(name, name) == name}
 

@@ -24,8 +24,8 @@ Buffer::Buffer(const char* description, Tensor tensor, int dim)
       storage_bytes_(py::len(storage_)),
       version_property_(py::module_::import("slotmap._torch").attr("version_property")) {}
 
-// To follow the storage would be wrong: CUDA graphs hold the old address, and what a new block
-// holds need not be what we wrote.
+// A storage that has moved is an error, and we do not follow it: CUDA graphs hold the old address,
+// and what a new block holds need not be what we wrote.
 void Buffer::require_in_place(const char* op) const {
   if (!storage_) return;
   if (PyObject_Size(storage_.ptr()) == storage_bytes_ && has_prefix(object(), 0, size(0))) return;

@@ -1,4 +1,10 @@
-// The block-table kernels: who does which part of the work in step.h and slot.h.
+// The block-table kernels, which deal out the work of step.h and slot.h.
+//
+// step_kernel uploads row edits, gathers rows and maps slots in one launch. Grid: (jobs, KV-cache
+// groups), and a CTA owns one of the Jobs below. plain_mapping_kernel maps slots for a table that
+// the caller owns. Grid: slots / 256, and a thread owns a slot.
+//
+// Every thread does its PDL wait before it launches dependents or exits: see ptx.cuh.
 #include "block_table/launch.h"
 #include "runtime/launch.h"
 #include "runtime/ptx.cuh"
@@ -10,7 +16,7 @@ constexpr int kThreads = 256;
 constexpr int kSlotsPerPad = 2048;  // a CTA takes longer to start than to store a few more
 constexpr int kIdsInFlight = 1024;  // in the gather of one row
 
-// blockIdx.y is the group. Along x, a CTA has one of five jobs, in this order.
+// Along the grid's x, a CTA has one of five jobs, in this order.
 struct Jobs {
   int map;     // kThreads slots each, as far as the batch has positions
   int pad;     // kSlotsPerPad of the remaining slots each

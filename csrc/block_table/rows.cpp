@@ -108,7 +108,7 @@ Rows::Packed Rows::pack_edits(std::span<std::byte> payload, int offset) {
 }
 
 void Rows::mark_uploaded(std::span<const RowEdit> edits) noexcept {
-  int num_whole = 0;  // only the deepest row taken can be a piece, so these top the stack
+  int num_whole = 0;  // whole rows are on top of the stack: only the deepest may be partial
   for (const RowEdit& edit : edits) {
     const bool is_whole = edit.length == lengths_[edit.row];
     device_rows_[edit.row] = {.length = edit.length, .kept = edit.length, .is_pending = !is_whole};

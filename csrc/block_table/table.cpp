@@ -50,7 +50,8 @@ Table::Lock Table::lock_rows() const {
   return lock;
 }
 
-// All of them, whichever a call uses: a commit is our only word before a graph's replay.
+// Checks every buffer, even those that this call does not use: a commit is the last call that we
+// see before a graph's replay uses them all.
 void Table::require_in_place(const char* op) const {
   slots_.require_in_place(op);
   for (const auto& group : groups_) {

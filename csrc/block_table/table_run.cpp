@@ -54,8 +54,8 @@ void send(const Queue& queue, const Step& step, std::span<const std::shared_ptr<
 
 }  // namespace
 
-// Has the next launch rewrite what a caller may have written to. A capture runs nothing, so that
-// waits for the commit before the replay.
+// Makes the next launch rewrite whatever a caller may have written to. A capture runs nothing, so
+// there it is left to the commit before the replay.
 void Table::heal(const Queue& queue, Sync sync) {
   for (const auto& group : groups_) {
     if (sync.tables && group->table.has_suspect_rows(num_rows_) && !queue.is_capturing()) {

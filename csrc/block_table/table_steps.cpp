@@ -87,7 +87,7 @@ py::tuple Table::gather(py::handle idx_mapping, py::handle num_reqs_padded,
   if (out.is_none()) {
     plan_gather(op, step, in);
     const int num_padded = read_padded(num_rows_);
-    // No further rows: vLLM's DeepSeek-V4 clamps the result in place, every step.
+    // No further rows: a caller may clamp the result in place on every step.
     run(op, step, {.num_gathered_rows = num_padded});
     return gathered_prefixes(num_padded);
   }

@@ -26,7 +26,7 @@ struct Gpu {
   int l2_bytes;
   int shared_bytes_per_sm;
 
-  bool has_clusters() const { return architecture >= 90; }  // and dependent launch
+  bool has_clusters() const { return architecture >= 90; }  // and PDL
 
   static constexpr size_t kReservedBytes = 1024;  // of shared memory, which CUDA keeps for a CTA
   size_t most_shared_bytes() const { return shared_bytes_per_sm - kReservedBytes; }
@@ -56,7 +56,7 @@ class StreamGuard {
   cudaStream_t handle() const { return stream_; }
   CaptureId capture_id() const;
   bool is_capturing() const { return capture_id().has_value(); }
-  // Whether kernels are launched so that they can start before the one ahead has ended.
+  // Programmatic dependent launch: whether a kernel may start before the one ahead has ended.
   bool uses_pdl() const { return allows_pdl_ && gpu_.has_clusters(); }
 
  private:

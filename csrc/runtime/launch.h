@@ -41,8 +41,8 @@ class LaunchConfig : public cudaLaunchConfig_t {
   cudaLaunchAttribute attributes_[3];
 };
 
-// From Hopper on, the kernel may start before the one ahead of it in the stream has ended. It
-// must call ptx::pdl_wait() before it touches global memory, and before it ends.
+// From Hopper on it uses PDL: the kernel may start before the one ahead of it in the stream has
+// ended. It must call ptx::pdl_wait() before it touches global memory, and before it ends.
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const StreamGuard& on,
             const Params& params) {

@@ -17,8 +17,9 @@ SLOTMAP_DEVICE uint32_t shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Waits until the kernels ahead in the stream have ended and their writes are visible. Never read
-// their results through __ldg or a __restrict__ pointer: such a load may be moved above this.
+// Programmatic dependent launch (PDL). Waits until the kernels ahead in the stream have ended and
+// their writes are visible. Never read their results through __ldg or a __restrict__ pointer: such
+// a load may be moved above this.
 // #parallel-synchronization-and-communication-instructions-griddepcontrol
 SLOTMAP_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
@@ -26,9 +27,10 @@ SLOTMAP_DEVICE void pdl_wait() {
 #endif
 }
 
-// Lets the next kernel in the stream run up to its own pdl_wait(). Other libraries'
-// kernels take more than that for granted, so docs/mhc-kernels.md has two rules: call it only
-// after the wait, and never in the last kernel of a call if that writes mixes.
+// Lets the next kernel in the stream run up to its own pdl_wait(). Other libraries' kernels read
+// some inputs before their wait, so docs/mhc-kernels.md has two rules: call it only after
+// pdl_wait(), and never in the last kernel of a call if that writes mixes. To exit has the same
+// effect as to call it.
 SLOTMAP_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -68,7 +70,7 @@ SLOTMAP_DEVICE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// When L2 gives up a line. #data-movement-and-conversion-instructions-createpolicy
+// An L2 eviction policy. #data-movement-and-conversion-instructions-createpolicy
 struct CachePolicy {
   uint64_t bits;
 
@@ -148,8 +150,8 @@ SLOTMAP_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// __syncthreads() of some warps, which may each come to it in code of their own. That rules out
-// bar.sync, which promises one instruction for the whole CTA.
+// A named barrier: __syncthreads() of some warps, which may each come to it in code of their own.
+// That rules out bar.sync, which promises one instruction for the whole CTA.
 // #parallel-synchronization-and-communication-instructions-bar
 template <int kBarrier = 1>
 SLOTMAP_DEVICE void named_barrier_sync(int threads) {

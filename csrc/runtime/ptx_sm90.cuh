@@ -1,4 +1,4 @@
-// Clusters, barriers and the copy engine (TMA): instructions from compute capability 9.0 on.
+// Clusters, mbarriers and TMA: instructions from compute capability 9.0 on.
 // https://docs.nvidia.com/cuda/parallel-thread-execution/
 #pragma once
 
@@ -35,9 +35,9 @@ SLOTMAP_DEVICE bool elect_one() {
   return is_elected;
 }
 
-// A barrier in shared memory. A phase ends when its arrivals and its expected bytes are all in;
-// bytes may come before they are expected. Phases count from 0, and a waiter must never fall two
-// behind. #parallel-synchronization-and-communication-instructions-mbarrier
+// An mbarrier, which lives in shared memory. A phase ends when its arrivals and its expected bytes
+// are all in; bytes may come before they are expected. Phases count from 0, and a waiter must never
+// fall two behind. #parallel-synchronization-and-communication-instructions-mbarrier
 class Mbarrier {
  public:
   SLOTMAP_DEVICE void init(int arrivals) {
@@ -66,7 +66,7 @@ class Mbarrier {
         : "memory");
   }
 
-  // wait() for bytes that other CTAs send().
+  // wait() for bytes that other CTAs send with st_async().
   SLOTMAP_DEVICE void wait_for_cluster(int phase) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0],"
@@ -126,7 +126,7 @@ SLOTMAP_DEVICE void tma_prefetch(const CUtensorMap& map, int y, int z) {
                "r"(y), "r"(z));
 }
 
-// Orders ordinary accesses to shared memory before the copy engine's.
+// Orders ordinary accesses to shared memory before TMA's.
 // #parallel-synchronization-and-communication-instructions-membar
 SLOTMAP_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -14,10 +14,10 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["sm90_fused", "splitk"])
+@pytest.mark.parametrize("plan", ["sm90_fused", "splitk"])
 @pytest.mark.parametrize("op", ["pre", "post_pre"])
-def test_no_successor_can_start_before_the_mixes_are_written(force_plan, op, kernel, form):
-    force_plan(kernel)
+def test_no_dependent_can_start_before_the_mixes_are_written(force_plan, op, plan, form):
+    force_plan(plan)
     case = make_case(3, 128)
     getattr(case, op)(form)
     *earlier, last = emulator.take_launches()

@@ -10,7 +10,7 @@ from slotmap import mhc
 from tests.mhc.cases import PRE_MIXES, assert_same_bits, capture, make_case, select, small
 
 # On both sides of every choice that the launchers make on an H100: a second tile, an idle share,
-# a second round of them, portable or Hopper, the rings wrapping, and a second pass over scratch.
+# a second round of them, splitk or sm90_fused, the pipelines wrapping, and a second pass.
 PROJECTION_SIZES = [2, 8, 9, 17, 32, 33, 56, 57, 256, 257, 264, 265, 449, 897, 2600]
 # And of each split of a token over CTAs, with a norm and without.
 SPLIT_SIZES = [49, 50, 66, 67, 79, 80, 98, 99, 100, 132, 133, 143, 144, 197, 198, 395, 396]
@@ -61,11 +61,11 @@ def test_a_token_does_not_depend_on_its_batch(mhc_gpu, hidden, n, dtype):
     [small(11, 2240), small(3, 8192), small(43, 1024), (200, 1536), (200, 5120), (200, 7104)],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_every_kernel_gives_the_same_bits(force_plan, tokens, hidden, dtype):
+def test_every_plan_gives_the_same_bits(force_plan, tokens, hidden, dtype):
     case = make_case(tokens, hidden, dtype=dtype)
     expected = every_op(case)
-    for kernel in ("splitk", "sm90_fused"):
-        force_plan(kernel)
+    for plan in ("splitk", "sm90_fused"):
+        force_plan(plan)
         assert_same_bits(every_op(case), expected)
 
 

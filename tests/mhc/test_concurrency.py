@@ -1,4 +1,4 @@
-"""Races: within a kernel, between kernels that start early, and between streams."""
+"""Races: within a kernel, between kernels under PDL, and between streams."""
 
 from dataclasses import replace
 

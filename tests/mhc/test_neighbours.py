@@ -41,9 +41,9 @@ def foreign(tmp_path_factory):
 
 
 @pytest.fixture
-def early_starts():
+def pdl():
     if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("no kernel starts early before Hopper")
+        pytest.skip("PDL needs Hopper")
 
 
 def current():
@@ -71,7 +71,7 @@ def mhc_calls(tokens, **options):
 
 @pytest.mark.parametrize("static_weights", [False, True])
 def test_the_kernel_ahead_of_ours_has_ended_before_the_one_behind_starts(
-    mhc_gpu, early_starts, foreign, static_weights
+    mhc_gpu, pdl, foreign, static_weights
 ):
     calls = mhc_calls(8, config=mhc.Config(static_weights=static_weights))
     counter, seen = torch.zeros(2, 1, dtype=torch.int32, device="cuda")
@@ -92,7 +92,7 @@ def test_the_kernel_ahead_of_ours_has_ended_before_the_one_behind_starts(
 
 
 @pytest.mark.parametrize("form", ["coefficients", "own", "carried"])
-def test_the_mixes_are_complete_after_a_join(mhc_gpu, early_starts, foreign, form):
+def test_the_mixes_are_complete_after_a_join(mhc_gpu, pdl, foreign, form):
     case, side = make_case(8, 4096), torch.cuda.Stream()
     config = mhc.Config(sinkhorn_iters=2000)
     seen = torch.empty_like(case.comb_mix)
@@ -168,11 +168,11 @@ def test_a_green_context_gets_kernels_that_fit_and_the_same_bits(foreign, tokens
     green = torch.cuda.ExternalStream(handle.item())
     for call in mhc_calls(tokens).values():
         expected = call()
-        kernel = slotmap._C.mhc_last_plan()
+        plan = slotmap._C.mhc_last_plan()
         torch.cuda.synchronize()
         with torch.cuda.stream(green):
             got = call()
         green.synchronize()
         assert_same_bits(got, expected)
         call()
-        assert slotmap._C.mhc_last_plan() == kernel
+        assert slotmap._C.mhc_last_plan() == plan

@@ -33,9 +33,9 @@ def run(op, *args, **options):
     return results._make(None if result is None else result.cpu() for result in results)
 
 
-def check_post_pre(kernel, case, form, **options):
+def check_post_pre(plan, case, form, **options):
     cases.check_post_pre(case, form, partial(run, "post_pre"), **options)
-    assert _C.mhc_last_plan() == kernel
+    assert _C.mhc_last_plan() == plan
 
 
 def check_streams(case):
@@ -54,18 +54,18 @@ def check_streams(case):
     ids=["full", "ragged", "fp32"],
 )
 @pytest.mark.parametrize("hidden", range(1024, 8193, 1024))
-def test_each_hopper_width(force_plan, hidden, short, dtype):
+def test_each_sm90_fused_width(force_plan, hidden, short, dtype):
     force_plan("sm90_fused")
     check_post_pre("sm90_fused", make_case(6, hidden - short, dtype=dtype, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("form", PRE_MIXES)
-@pytest.mark.parametrize("kernel", ["sm90_fused", "splitk"])
-def test_each_form(force_plan, kernel, form):
-    force_plan(kernel)
+@pytest.mark.parametrize("plan", ["sm90_fused", "splitk"])
+def test_each_form(force_plan, plan, form):
+    force_plan(plan)
     case = make_case(3, 1024, device="cpu", weight_dtype=torch.bfloat16)
     config = mhc.Config(static_weights=True)
-    check_post_pre(kernel, case.without_comb(), form, norm_weight=None, config=config)
+    check_post_pre(plan, case.without_comb(), form, norm_weight=None, config=config)
     options = {"pre_mix": case.mix(form), "norm_weight": case.gain}
     args = case.residual, *case.weights
     assert_pre_close(run("pre", *args, **options), exact("pre", *args, **options))
@@ -74,7 +74,7 @@ def test_each_form(force_plan, kernel, form):
 
 
 @pytest.mark.parametrize(("tiles", "hidden"), [(5, 8192), (17, 3072), (19, 2048), (35, 1024)])
-def test_hopper_rings_wrap(force_plan, tiles, hidden):
+def test_the_sm90_pipeline_wraps(force_plan, tiles, hidden):
     """One cluster takes them all: past its shortest ring, of 4 stages, and its longest, of 16."""
     force_plan("sm90_fused", max_clusters=1)
     check_post_pre("sm90_fused", make_case(8 * tiles - 5, hidden, device="cpu"), "own")
@@ -90,13 +90,13 @@ def test_coefficients_on_two_clusters(force_plan):
 @pytest.mark.parametrize(
     ("tokens", "hidden"), [(9, 64), (3, 2816), (2, 8192), (45, 2048), (45, 3072), (45, 6208)]
 )
-def test_each_collapse_kernel(tokens, hidden):
+def test_each_reduce_collapse_kernel(tokens, hidden):
     check_post_pre("splitk", make_case(tokens, hidden, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [1152, 5120, 8128])
-def test_each_span_kernel(force_plan, hidden, dtype):
+def test_each_gemm_kernel(force_plan, hidden, dtype):
     force_plan("splitk")
     case = make_case(10, hidden, dtype=dtype, device="cpu", weight_dtype=dtype)
     check_post_pre("splitk", case, "own")
@@ -111,14 +111,14 @@ def test_three_tiles_leave_a_fourth_share_idle():
     [(780, 1024, torch.bfloat16), (400, 2816, torch.bfloat16), (100, 8192, torch.float32)],
     ids=["the longest ring", "two passes", "the shortest ring"],
 )
-def test_the_span_kernels_ring_wraps(force_plan, tokens, hidden, dtype):
+def test_the_gemm_kernels_pipeline_wraps(force_plan, tokens, hidden, dtype):
     force_plan("splitk")
     check_post_pre("splitk", make_case(tokens, hidden, dtype=dtype, device="cpu"), "own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "hidden"), [(4, 520), (7, 259)])
-def test_each_portable_kernel(n, hidden, dtype):
+def test_each_generic_kernel(n, hidden, dtype):
     case = make_case(10, hidden, n, dtype, "cpu", weight_dtype=dtype)
     check_post_pre("splitk", case, "own")
     check_streams(case)
@@ -126,7 +126,7 @@ def test_each_portable_kernel(n, hidden, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [1024, 8192])
-def test_a_leaf_a_thread_with_a_norm(hidden, dtype):
+def test_a_vector_a_thread_with_a_norm(hidden, dtype):
     check_streams(make_case(2, hidden, dtype=dtype, device="cpu"))
 
 
@@ -143,7 +143,7 @@ def test_each_split_of_a_row(tokens, hidden):
     )
 
 
-def test_two_passes_over_scratch():
+def test_two_passes_over_the_workspace():
     case = make_case(3100, 2, n=8, device="cpu")
     args = case.residual, *case.weights
     assert_coefficients_close(run("coefficients", *args), exact("coefficients", *args))

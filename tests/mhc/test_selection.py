@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "n", "dtype", "kernel"),
+    ("tokens", "hidden", "n", "dtype", "plan"),
     [
         small(1, 128, 4, torch.bfloat16, "splitk"),
         small(256, 128, 4, torch.bfloat16, "splitk"),
@@ -30,11 +30,11 @@ pytestmark = pytest.mark.gpu
         (300, 8256, 4, torch.bfloat16, "splitk"),
     ],
 )
-def test_the_kernel_of_a_boundary(tokens, hidden, n, dtype, kernel):
+def test_the_plan_of_a_boundary(tokens, hidden, n, dtype, plan):
     case = make_case(tokens, hidden, n, dtype)
     for op in case.pre, case.post_pre:
         op()
-        assert _C.mhc_last_plan() == (kernel if has_hopper() else "splitk")
+        assert _C.mhc_last_plan() == (plan if has_hopper() else "splitk")
 
 
 @pytest.mark.emulate
@@ -54,6 +54,6 @@ def test_a_shared_gpu_gets_no_whole_gpc_cluster_even_by_force(force_plan):
 
 
 @pytest.mark.emulate
-def test_an_unknown_kernel_is_refused(force_plan):
+def test_an_unknown_plan_is_refused(force_plan):
     with pytest.raises(ValueError, match="mhc has no plan named ampere"):
         force_plan("ampere")

@@ -62,7 +62,7 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     got = run(copy_of(case), side_stream=late.stream)
     assert _C.mhc_last_plan() == ("reduce forked" if form == "own" else "splitk forked")
     at_once = got.layer_input.clone()
-    # These would be given the memory of the copy and of the scratch, were it free.
+    # These would be given the memory of the copy and of the workspace, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
     spoilers = [case.fn.new_full([size], torch.nan) for size in sizes * 2]
     late.join()
@@ -192,7 +192,7 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
     expected = run()
     late.stall()
     got = run(side_stream=late.stream)
-    assert _C.mhc_last_plan() == ("projection" if op == "three streams" else "finish") + " forked"
+    assert _C.mhc_last_plan() == ("splitk" if op == "three streams" else "reduce") + " forked"
     spoilers = [torch.full_like(tensor, torch.nan) for tensor in (*vars(case).values(),) * 2]
     late.join()
     del spoilers
@@ -201,7 +201,7 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("form", "tokens", "kernel"),
+    ("form", "tokens", "plan"),
     [
         small("own", 1, "reduce forked"),
         small("own", 64, "reduce forked"),
@@ -211,10 +211,10 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
         small("carried", 129, "splitk"),
     ],
 )
-def test_which_calls_fork(late, form, tokens, kernel):
+def test_which_calls_fork(late, form, tokens, plan):
     make_case(tokens, 128).post_pre(form, side_stream=late.stream)
     late.join()
-    assert _C.mhc_last_plan() == kernel
+    assert _C.mhc_last_plan() == plan
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 // From the gradients of a token's mixes to those of its statistics, of `scale` and of `base`.
-// A thread takes a token, and a CTA is one warp, so that a few thousand tokens reach every SM.
+// Grid: tokens / 32. A thread owns a token. A CTA is one warp, so that a few thousand tokens reach
+// every SM.
 #pragma once
 
 #include "mhc/backward/params.cuh"

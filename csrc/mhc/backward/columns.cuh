@@ -1,8 +1,9 @@
-// The second pass over memory: back through the collapse, the projection and the post step at once.
-// Grid: (parts of a row, shares of the tiles, groups of 24 rows of `fn`'s gradient).
+// The second pass over memory: back through the collapse, the projection and post at once.
+// Grid: (parts of a row, token splits, groups of 24 rows of `fn`'s gradient).
 //
-// A CTA keeps to a few columns, and tiles of 8 tokens stream past. So the weights' gradients, which
-// are sums over tokens, stay in its registers. The gradient of the new residual is never stored:
+// A CTA owns a few columns of every stream, a lane some of those for one token, and tiles of 8
+// tokens stream past. So the weights' gradients, which are sums over tokens, stay in its registers.
+// The gradient of the new residual is never stored:
 //   d[i] = d_new_residual[i] + d_stream_mean / n + pre_mix[i] * d_collapse + d_flat[i]
 //   d_x = sum_j post_mix[j] * d[j]           d_post_mix[j] = sum(x * d[j])
 //   d_residual[i] = sum_j comb[i, j] * d[j]  d_comb_mix[i, j] = sum(residual[i] * d[j])
@@ -15,8 +16,8 @@ namespace slotmap::mhc::backward {
 constexpr int kColumnWarps = 4;
 constexpr int kColumnThreads = kColumnWarps * kWarpSize;
 
-// The usual calls have their stages fixed when compiling. A tile is then straight-line code, whose
-// mmas overlap. kAnyWork takes the stages at run time.
+// The usual calls have their Work mask as a template argument. A tile is then straight-line code,
+// whose mmas overlap. kAnyWork reads the mask at run time.
 constexpr int kAnyWork = 0;
 
 template <class T, int kStreams, int kWork>
@@ -55,7 +56,7 @@ class ColumnCta {
     const int first_column = blockIdx.x * kColumns;
     const WeightAccessor<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
     int64_t token = int64_t{blockIdx.y} * kTileTokens + row();
-    // With a projection, the kernel ahead is ours.
+    // With a projection the kernel ahead is ours, so the weights may load before the PDL wait.
     if (has(kFlat)) {
       ptx::pdl_wait_for_call_inputs([&] {
 #pragma unroll 1
@@ -118,7 +119,7 @@ class ColumnCta {
     memcpy(vector.words + pair * Pair::kWords, &words, sizeof words);
   }
 
-  // Each pair of the results takes the registers of the inputs that it came from.
+  // Works on two columns at a time, whose results reuse the registers of their inputs.
   SLOTMAP_DEVICE void run_tile(const Loader& loader, int64_t token) {
     const Inputs inputs = loader.take(token);
     loader.request(token + stride());
@@ -181,8 +182,9 @@ class ColumnCta {
   // Returns the gradient of the collapse, and adds to the gain's.
   SLOTMAP_DEVICE Floats<2> through_norm(const Inputs& inputs, int pair,
                                         const Columns<T, 2, kStreams>& after, Floats<2> grad) {
-    // The fixed stages take no branch: the terms of no norm, and kFirst's mix, change nothing but
-    // what is not finite, and their projection spreads that over the whole token anyway.
+    // A kernel with a fixed mask does not branch on the norm or on kFirst: neutral factors stand
+// in. That differs only for values that are not finite, which its projection spreads over the
+// whole token anyway.
     if (!has(kCollapse) || (kWork == kAnyWork && !p_.has_norm)) return grad;
     const Floats<2> collapse =
         inputs.mixes.collapse(after, kWork == kAnyWork && p_.collapse == Collapse::kFirst);

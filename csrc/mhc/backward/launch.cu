@@ -39,7 +39,7 @@ ColumnsVariant columns_of() {
 
 struct KernelSet {
   Kernel rows, coefficients;
-  std::vector<ColumnsVariant> columns;  // the last takes any stages
+  std::vector<ColumnsVariant> columns;  // the last takes any work
 };
 
 template <class T, int kStreams, int... kWork>
@@ -106,7 +106,7 @@ ColumnsLaunch choose_columns(const KernelParams& p, const Gpu& gpu) {
            .shared_bytes = variant.shared_bytes(p)}};
 }
 
-// The columns of the projection_input, as a residual of one stream with no other stage.
+// The columns of the projection_input, as a residual of one stream with no other work.
 KernelParams projection_alone(const KernelParams& call) {
   KernelParams p{};
   p.num_tokens = call.num_tokens;
@@ -124,10 +124,10 @@ KernelParams projection_alone(const KernelParams& call) {
   return p;
 }
 
-// Works out which kernels a call needs, and deals its scratch memory out among them.
+// Works out which kernels a call needs, and divides its workspace among them.
 class Launcher {
  public:
-  // With no `scratch`, it only counts.
+  // With no `workspace`, it only counts.
   Launcher(const Params& params, const Tensors& grads, float* workspace, const Gpu& gpu)
       : p_{params, grads}, workspace_(workspace) {
     const int64_t tokens = p_.num_tokens;
@@ -157,7 +157,7 @@ class Launcher {
     }
     if (projects_) p_.product_grads = take(tokens * p_.num_blocks() * kBlockMixes);
 
-    // The sums with the most pieces go first, since each of their threads has the longest way.
+    // The sums with the most terms go first, since each of their threads has the longest way.
     const dim3 grid = choose_columns(p_, gpu).shape.grid;
     const int fn_splits =
         p_.projection_input ? choose_columns(projection_alone(p_), gpu).shape.grid.y : grid.y;

@@ -1,13 +1,13 @@
-// Brings columns_kernel its tiles. An SM holds too few of its warps to hide a trip to memory, and
-// too few registers for a second tile, so the next tile waits in shared memory. Rows that are not
-// whole vectors cannot be copied there, and wait in L2.
+// The loader of columns_kernel: a one-stage cp.async pipeline. An SM holds too few of its warps to
+// hide a trip to memory, and too few registers for a second tile, so the next tile waits in shared
+// memory. Rows that are not whole vectors cannot be copied there, and are prefetched into L2.
 #pragma once
 
 #include "mhc/backward/products.cuh"
 
 namespace slotmap::mhc::backward {
 
-// A lane's share of a tile: kWidth columns of one token, and what all its columns have in common.
+// A lane's part of a tile: kWidth columns of one token, and what all its columns have in common.
 template <class T, int kWidth, int kStreams>
 struct TileInputs {
   static constexpr int kBlocks = ceil_div(kStreams * (kStreams + 2), kBlockMixes);
@@ -97,7 +97,7 @@ class Loader {
     return inputs;
   }
 
-  // For a lane's share of blocks that take() leaves out.
+  // For the blocks of mixes that take() leaves out.
   SLOTMAP_DEVICE SplitPair product_grads(int64_t token, int block) const {
     return read_product_grads(terms_of(token).product_grads, block);
   }

@@ -1,4 +1,4 @@
-// What the backward kernels are handed, and a thread's place in the activations.
+// What the backward kernels are handed, and how a thread addresses the activations.
 #pragma once
 
 #include "mhc/common/warp_mma.cuh"
@@ -11,16 +11,17 @@ struct alignas(16) TokenFactors {
   float flat, unused;   // d_flat = product_grads @ fn + flat * the projection's input
 };
 
-// Partial sums of the gradients that gather from many CTAs. Each is [pieces, *its tensor's shape].
+// Partial sums of the gradients that gather from many CTAs. Each is [partial sums, *its tensor's
+// shape].
 struct PartialGrads {
   float *fn, *scale, *base, *norm_weight, *post_mix, *comb_mix;
 };
 
-// What columns_kernel has to do.
+// A bit mask of what columns_kernel has to do.
 enum Work {
   kPost = 1,
   kCollapse = 2,  // and its result has a gradient
-  kSources = 4,   // the streams want a gradient, or what the post step made them of does
+  kSources = 4,   // the streams want a gradient, or what post made them of does
   kFlat = 8,      // and the projection adds to it
   kFn = 16,       // `fn` wants one
   kMean = 32,     // the stream mean has one

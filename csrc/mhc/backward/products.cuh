@@ -19,8 +19,8 @@ struct SplitPair {
       : high(peel_bf16(values).words[0]), low(peel_bf16(values).words[0]) {}
 };
 
-// A SplitPair for both halves of an mma's depth. Given one register twice, ptxas would copy the
-// operand together anew for every mma.
+// An mma's A fragment that has one SplitPair in both halves of its K dimension. If it named one
+// register twice, ptxas would assemble the fragment anew for every mma.
 struct GradOperand {
   uint32_t words[4];
 
@@ -29,7 +29,7 @@ struct GradOperand {
       : words{pair.high, pair.low, ptx::opaque(pair.high), ptx::opaque(pair.low)} {}
 };
 
-// Where an operand has columns along q and mixes along t, as `fn` and its gradient both do here.
+// Addresses `fn` or its gradient, with columns along q and mixes along t.
 template <int kStreams, int kPairs>
 struct WeightAccessor {
   const KernelParams& p;
@@ -88,8 +88,8 @@ class WeightBlock {
   }
 
   // For streams 2 * couple and the next. The mma's rows are the tokens' high halves and then their
-  // low ones; its depth is the weights'. So this lane's two columns of a stream are
-  // sums[0] + sums[2] and sums[1] + sums[3].
+  // low ones; its K dimension is the weights' two halves. So this lane's two columns of a stream
+  // are sums[0] + sums[2] and sums[1] + sums[3].
   SLOTMAP_DEVICE void multiply(float (&sums)[2][4], const GradOperand& grads, int couple,
                                int pair) const {
     const Packed<uint32_t, 4> both = operands_[pair][couple][threadIdx.x % kWarpSize];
@@ -116,7 +116,8 @@ class WeightGradient {
     }
   }
 
-  // The mma's rows are the columns of two streams; its depth is the tokens, once for each half.
+  // The mma's rows are the columns of two streams; its K dimension is the tokens, once for each
+  // half.
   template <class T>
   SLOTMAP_DEVICE void add(int pair, const std::array<Packed<T, 2>, kStreams>& streams, int n) {
 #pragma unroll

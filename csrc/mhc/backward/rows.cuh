@@ -1,10 +1,9 @@
-// The first pass over memory: the sums along a token's row that the second needs at every column.
-// A CTA takes one token.
+// The first pass over the activations: the row reductions that columns_kernel needs at every
+// column. Grid: tokens. A CTA owns a token, and its threads stride over the columns.
 //
-// With c the collapse, u = gain * d_output and r = rsqrt(mean(c²) + eps):
+// With c the collapse, u = gain * d_output, r = rsqrt(mean(c²) + eps) and s[i] stream i:
 //   d_collapse = r * u - pull * c, where pull = r³ * mean(u * c)
-//   d_pre_mix[i] = sum(d_collapse * residual[i]) = r * sum(u * residual[i]) - pull * sum(c *
-//   residual[i])
+//   d_pre_mix[i] = sum(d_collapse * s[i]) = r * sum(u * s[i]) - pull * sum(c * s[i])
 // The last form needs no sum to be known first, so one pass finds them all.
 #pragma once
 

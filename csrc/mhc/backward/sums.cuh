@@ -1,5 +1,5 @@
-// Adds up the pieces of every gradient that has them, in a fixed order: atomics would not keep it.
-// A thread takes one element.
+// Adds up the partial sums of each gradient that many CTAs contribute to. The order is fixed, which
+// atomics would not keep. Grid: all those gradients' elements / 256. A thread owns one element.
 #pragma once
 
 #include "mhc/common/reduction.cuh"

@@ -1,5 +1,5 @@
 // The arithmetic on activations, written once. Kernels agree bit for bit because each takes its
-// roundings from here, and its orders of summation from order.cuh.
+// roundings from here, and its orders of reduction from reduction.cuh.
 #pragma once
 
 #include "mhc/common/reduction.cuh"
@@ -21,7 +21,7 @@ SLOTMAP_DEVICE std::array<float, kSize> scaled(float weight, std::array<float, k
   return values;
 }
 
-// One token's mixes for the post step, with zeros past the last stream.
+// One token's mixes for post, with zeros past the last stream.
 template <size_t kStreams>
 struct PostMixes {
   Floats<kStreams> post, comb[kStreams];
@@ -59,7 +59,7 @@ struct Columns {
     for (int i = 0; i < kStreams; ++i) streams[i] = widen(packed[i]);
   }
 
-  // Stream j after the post step: post[j] * x + sum_i comb[i, j] * residual[i], rounded.
+  // Stream j after post: post[j] * x + sum_i comb[i, j] * residual[i], rounded.
   SLOTMAP_DEVICE Packed<T, kSize> post(int j, const Floats<kSize>& x,
                                        const PostMixes<kStreams>& mixes) const {
     Floats<kSize> sum = scaled(mixes.post[j], x);
@@ -87,7 +87,7 @@ struct Columns {
   }
 };
 
-// The post step, on all of the first `count` streams.
+// Post, on all of the first `count` streams.
 template <class T, int kSize, size_t kStreams>
 SLOTMAP_DEVICE std::array<Packed<T, kSize>, kStreams> posted(
     std::array<Packed<T, kSize>, kStreams> streams, const Packed<T, kSize> x,

@@ -28,9 +28,10 @@ SLOTMAP_DEVICE float clamp_comb(const Config& config, float logit) {
   return logit > high ? high : logit;
 }
 
-// With no softmax_eps to speak of, a whole column of the softmax may underflow, although Sinkhorn
-// would scale it back up. So until the columns are first normalized, each is held times a lift of
-// its own, as are the epsilons that are added to it. The default lifts nothing.
+// With a tiny softmax_eps, a whole column of the softmax may underflow, although Sinkhorn would
+// scale it back up. So until the first column normalization, each column is held multiplied by a
+// factor of its own, its lift, and so are the epsilons added to it. A default Lift is a factor
+// of 1.
 class Lift {
  public:
   static SLOTMAP_DEVICE bool is_needed(const Config& config) {
@@ -46,7 +47,7 @@ class Lift {
 
   // A lifted entry is exponential(logit - depth()).
   SLOTMAP_DEVICE float depth() const { return depth_; }
-  // For the epsilons. Beside sinkhorn_eps, a column deeper than kDeepest counts as that deep.
+  // The lift as it applies to the epsilons. It is capped, so that it stays finite.
   SLOTMAP_DEVICE float factor() const { return exponential(-fmaxf(depth_, kDeepest)); }
 
  private:
@@ -181,7 +182,7 @@ class Coefficients {
     return factor;
   }
 
-  // A lane's factor on its row or its column.
+  // A lane's entry of u or v in sinkhorn().
   struct Scale {
     float value = 1.f, inverse = 1.f;
   };

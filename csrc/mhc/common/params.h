@@ -1,4 +1,8 @@
 // What the mHC kernels are handed.
+//
+// An op is a choice among three things: post, the projection and the collapse. The pre, post and
+// comb mixes are H_pre, H_post and H_res in the mHC paper. A carried pre mix is one that the
+// previous boundary made, which engines also call delayed.
 #pragma once
 
 #include <algorithm>
@@ -50,9 +54,9 @@ struct Weights {
   X(float, comb_min)          \
   X(float, comb_max)
 
-// Every tensor that an op takes or makes: its type, name, role and shape. A row is all that declares
-// a tensor. Its pointer below, its offset in a pass, its checks, its allocation, and what Python
-// knows of it all follow from the row.
+// Every tensor that an op takes or makes: its type, name, role and shape. One row declares a
+// tensor. Its pointer below, its offset in a pass, its checks, its allocation, and what Python
+// knows of it all follow from that row.
 //
 // void* is in the residual's dtype, and float* is fp32. In a shape, t is the tokens, n the streams,
 // H the hidden size, K and M the columns and rows of `fn`, P the kinds of mix and S the statistics.

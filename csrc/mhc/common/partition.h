@@ -1,13 +1,14 @@
 // How a row of H columns is cut up. The orders in reduction.cuh follow these cuts, so changing one
 // changes the results' last bits.
 //
-//   vector   4 columns: what a thread takes at a time
+//   vector   adjacent columns that one thread loads together: 4, unless a kernel names a width
 //   K tile   64 columns: a vector for each of 16 lanes, or two K steps
 //   K step   32 columns: what a warp feeds the tensor cores at a time
-//   slice    3 or more K tiles: a CTA's columns in sm90_fused. A row has 4, 8 or 16 slices, of
-//   which
-//            the last may be short or empty.
+//   slice    3 or more K tiles: a CTA's columns in sm90_fused. A row has 4, 8 or 16 slices,
+//            of which the last may be short or empty.
 //   K split  half a slice, in every stream: a CTA's columns in splitk::gemm_kernel
+//
+// A plain "tile" is 8 tokens, and a token split is the tiles that one CTA takes.
 #pragma once
 
 #include <algorithm>

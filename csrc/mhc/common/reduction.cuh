@@ -1,18 +1,16 @@
-// Every order of summation of the forward pass. None depends on the batch or on a grid, and each
-// kernel follows them, so a token has the same bits whichever kernel it meets.
-//
-// A row is 4, 8 or 16 slices of whole chunks, of which the last may be short or empty. A chunk is
-// 64 columns: 16 leaves of 4, or two steps of 32. A slice's left and right halves are its spans.
+// Every order of reduction of the forward pass, in the units of partition.h. None depends on the
+// batch or on a grid, and each kernel follows them, so a token has the same bits whichever kernel
+// it meets.
 //
 // The RMSNorm's sum of squares
-//   1. A lane sums one leaf of each of a slice's chunks, and adds those from left to right.
-//   2. The slice's 16 lanes add pairwise, and then the slices: sum_of_slices().
+//   1. A lane sums one vector of each of a slice's K tiles, and adds those from left to right.
+//   2. The slice's 16 lanes add pairwise, and then the slices do: sum_of_slices().
 //
-// The projection's statistics, where is_fusable() holds
-//   1. A warp takes a strand: one span of one stream. Its WarpMma adds the steps from left to
-//      right.
-//   2. A span's four strands add pairwise, and then the spans.
-// Any other shape only ever meets generic_gemm_kernel, which has an order of its own.
+// The projection's statistics, in a fusable call
+//   1. A warp's K range is one stream's columns of one K split. Its WarpMma adds the K steps from
+//      left to right.
+//   2. A K split's four warps add pairwise, and then the K splits do.
+// Any other call only ever meets generic_gemm_kernel, which has an order of its own.
 #pragma once
 
 #include "mhc/common/partition.h"
@@ -30,7 +28,7 @@ SLOTMAP_DEVICE float lane_sum(float value) {
   return value;
 }
 
-// Sums side by side.
+// So that pairwise_sum() can take several sums at once.
 SLOTMAP_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 SLOTMAP_DEVICE float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
@@ -62,6 +60,7 @@ SLOTMAP_DEVICE float sequential_sum(Term term, int count = kBatch) {
   return sum;
 }
 
+// A slice's sum of squares, as its 16 lanes gather it.
 class SliceSquares {
  public:
   template <class T>

@@ -6,13 +6,13 @@
 namespace slotmap::mhc {
 
 constexpr int kTileTokens = 8;  // the columns of an mma
-constexpr int kBlockMixes = 8;
+constexpr int kBlockMixes = 8;  // a block is the rows of `fn` that one mma takes
 constexpr int kTileBlocks = 3;  // what four streams need
 constexpr int kTileMixes = kTileBlocks * kBlockMixes;
 constexpr int kLaneColumns = 8;  // so that four lanes ask for a whole line of fp32 weights at once
 constexpr int kTileStats = kFirstMixStat + kTileMixes;
 
-// Returns the nearest bf16 numbers, and leaves what they miss.
+// Returns the values rounded to bf16, and leaves the rounding errors in their place.
 template <size_t kSize>
 SLOTMAP_DEVICE Packed<bf16, kSize> peel_bf16(std::array<float, kSize>& values) {
   const Packed<bf16, kSize> nearest = narrow<bf16>(values);
@@ -20,7 +20,7 @@ SLOTMAP_DEVICE Packed<bf16, kSize> peel_bf16(std::array<float, kSize>& values) {
   return nearest;
 }
 
-// A lane's share of a tile's statistics.
+// A lane's accumulators for a tile of tokens: the mma's C fragments, and the sums of squares.
 template <int kBlocks>
 struct Accumulators {
   float products[kBlocks][4];
@@ -54,7 +54,7 @@ struct Accumulators {
 // One warp's product of kBlocks * 8 rows of `fn`, kSteps * 32 columns wide, with tiles of 8 tokens.
 //
 // The weights stay in registers, each as two bf16 halves that keep 16 of its bits: an mma's rows
-// 0 to 7 hold the high halves of 8 mixes, and rows 8 to 15 their low halves. In a step, lane
+// 0 to 7 hold the high halves of 8 mixes, and rows 8 to 15 their low halves. In a K step, lane
 // 4 * q + t brings 8 columns of token q, and the same 8 columns of mixes q, 8 + q and 16 + q.
 // Which columns those are is up to the caller, so neither side needs a transpose.
 template <int kSteps, int kBlocks = kTileBlocks>
@@ -100,7 +100,7 @@ class WarpMma {
 
  private:
   using Halves = Packed<bf16, kLaneColumns>;
-  static constexpr int kMmas = 2;  // a step's, for each block
+  static constexpr int kMmas = 2;  // in a K step, for each block of mixes
 
   SLOTMAP_DEVICE void multiply(Sums& sums, int step, const Halves b) const {
 #pragma unroll

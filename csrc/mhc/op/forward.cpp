@@ -108,7 +108,7 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
   const StreamGuard on = current_stream(device);
   std::optional<StreamGuard> side;
   if (!side_stream.is_none()) {
-    // A kernel that started early there would hold an SM that the sublayer wants.
+    // Under PDL, a kernel waiting there would hold an SM that the sublayer wants.
     side.emplace(on.gpu(), read_stream(name_, side_stream, device), /*allows_pdl=*/false);
   }
 

@@ -1,4 +1,4 @@
-// An mHC op as Python sees it: a choice among three stages, post, projection and collapse.
+// An mHC op as Python sees it: a choice among post, the projection and the collapse.
 #pragma once
 
 #include "mhc/op/operands.h"

@@ -1,12 +1,13 @@
-// One thread's share of the post and collapse stages: what it reads, computes and writes.
+// One thread's columns of one token in post and the collapse: what it reads, computes and writes.
 #pragma once
 
 #include "mhc/common/outputs.cuh"
 
 namespace slotmap::mhc::post_collapse {
 
-// A kernel's stages are fixed when compiling, since a branch keeps the loads on its two sides from
-// flying together; and it takes four streams, in rows of whole vectors. kAnyWork lifts both limits.
+// A bit mask of what a kernel does. It is a template argument, since a run-time branch would keep
+// the loads on its two sides from being in flight together. Such a kernel takes four streams, in
+// rows of whole vectors. kAnyWork takes any shape, and reads the mask from its parameters.
 enum Work { kPost = 1, kCollapse = 2, kNorm = 4 };
 constexpr int kAnyWork = 0;
 
@@ -17,7 +18,7 @@ struct KernelParams : Params {
   bool holds_in_shared;  // where loop_kernel's collapse waits for its norm; else in layer_input
 };
 
-// Points at kWidth columns of one token, in every tensor. Grid: (parts of a row, tokens).
+// Addresses kWidth columns of one token, in every tensor.
 template <class T, int kWidth, int kWork>
 class TileAccessor {
  public:
@@ -36,8 +37,9 @@ class TileAccessor {
     Floats<kStreams> pre;
   };
 
-  // At `column` of a part that starts at `begin`. A loop needs the fewest registers if all its
-  // threads have one `begin`; without a loop, all that is in `begin` is worked out ahead of time.
+  // At column begin + column. With a loop, pass the CTA's first column as `begin`, which is uniform
+  // and so saves registers. Without one, pass it all as `begin`, so that the addresses are worked
+  // out before the PDL wait.
   SLOTMAP_DEVICE TileAccessor(const KernelParams& params, int begin, int column)
       : p_(params),
         load_policy_(ptx::CachePolicy::evict_first_if(params.evicts_first)),
@@ -97,7 +99,7 @@ class TileAccessor {
     return mixes;
   }
 
-  // Apart from widen_gain(), so that nothing waits for the gain until it is needed.
+  // Separate from widen_gain(), so that nothing waits for the gain until it is needed.
   SLOTMAP_DEVICE RawGain read_gain() const {
     if (has_wide_gain()) return read(static_cast<const float*>(gain()));
     const auto halves = read(static_cast<const bf16*>(gain()));
@@ -116,7 +118,8 @@ class TileAccessor {
     return values;
   }
 
-  // Writes the new residual and the optional outputs. Returns the collapse, if the stages have one.
+  // Writes the new residual and the optional outputs. Returns the collapse, if the work includes
+  // it.
   SLOTMAP_DEVICE Vector mix(Inputs inputs, const TokenMixes& mixes) const {
     auto& streams = inputs.streams;
     if (has(kPost)) {
@@ -149,7 +152,7 @@ class TileAccessor {
 
   SLOTMAP_DEVICE T* layer_input() const { return in_row(p_.layer_input); }
 
-  // These two stop at the end of the row. The cursor must be in it.
+  // These two stop at the end of the row. The accessor must be in it.
   template <class U>
   SLOTMAP_DEVICE Packed<U, kWidth> read(const U* from) const {
     return load_up_to<kWidth, kVectorized>(from, kVectorized ? kWidth : part_size() - column_);
@@ -168,7 +171,7 @@ class TileAccessor {
     return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_stream_outputs(p_)));
   }
 
-  // The cursor's place in a [T, H] tensor, and in stream `i` of a [T, n, H] one.
+  // The address of these columns in a [T, H] tensor, and in stream `i` of a [T, n, H] one.
   SLOTMAP_DEVICE T* in_row(const void* tensor) const {
     return static_cast<T*>(const_cast<void*>(tensor)) + in_row_ + column_;
   }

@@ -1,5 +1,12 @@
-// The post and collapse stages in one pass over memory. Grid: (parts of a row, tokens).
-// Only the RMSNorm ties a row's parts together, and makes them a cluster.
+// Post, the collapse and its RMSNorm in one pass over memory: three kernels that give the same
+// bits.
+//
+// Grid: (parts of a row, tokens). A CTA owns a range of one token's columns, in every stream. Only
+// the RMSNorm ties a row's parts together, and then they form a cluster.
+//
+//   vector_kernel       a thread owns one vector; no norm
+//   vector_norm_kernel  the same with a norm, for a small batch
+//   loop_kernel         a thread takes 8 columns at a time; any other call
 #pragma once
 
 #include "mhc/post_collapse/accessor.cuh"
@@ -12,8 +19,8 @@ constexpr int kMaxParts = 8;       // the largest cluster that needs no opt-in
 constexpr int kMinVectorCtas = 4;  // an SM; without this, ptxas saves registers by staggering loads
 constexpr int kLoopColumns = 8;
 
-// In the two leaf kernels a thread takes one leaf, in straight-line code: a small batch waits for
-// every instruction.
+// The two vector kernels are straight-line code, since every instruction after the PDL wait adds to
+// a small batch's latency.
 template <class T, int kWork>
 SLOTMAP_DEVICE auto vector_accessor(const KernelParams& p) {
   const int column = blockIdx.x * p.part_columns + threadIdx.x * kVectorColumns;

@@ -13,7 +13,7 @@ constexpr int kMaxHeldBytes = 47 * 1024;  // with RowSquares, under the 48 KB th
 
 using Kernel = void (*)(KernelParams);
 
-// Indexed by the stages.
+// Indexed by the Work mask.
 struct Kernels {
   std::array<Kernel, (kPost | kCollapse | kNorm) + 1> vector, loop;
 };

@@ -1,4 +1,5 @@
-// The sum of squares of a row that the CTAs of a cluster share, in the order of order.cuh.
+// The sum of squares of a row that the CTAs of a cluster share, in the order of
+// common/reduction.cuh.
 #pragma once
 
 #include "mhc/common/arithmetic.cuh"
@@ -8,7 +9,8 @@ namespace slotmap::mhc::post_collapse {
 
 constexpr int kBatchKTiles = 8;  // whose loads are in flight together
 
-// Adds the leaf at `leaf` and the same leaf of the next chunks, as far as `count` columns on.
+// Adds the vector at `vector` and the same vector of the next K tiles, as far as `count` columns
+// on.
 template <bool kVectorized, class T>
 SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* vector, int count) {
   Packed<T, kVectorColumns> vectors[kBatchKTiles];
@@ -22,8 +24,8 @@ SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* vector, int count)
 }
 
 // The row's slices are dealt evenly to `parts` CTAs along the grid's x: a power of two, and one
-// cluster. Every thread calls begin(), meet(), total() and end(). Between meet() and total(), a
-// half-warp must publish each of the CTA's slices.
+// cluster. Every thread calls begin(), wait_for_cluster(), total() and end(). Between
+// wait_for_cluster() and total(), a half-warp must publish each of the CTA's slices.
 struct RowSquares {
   struct Shared {
     alignas(16) float slices[kMaxSlices];
@@ -47,7 +49,7 @@ struct RowSquares {
 #endif
   }
 
-  // Waits until every CTA has begun. They start one by one, so ask for the row first.
+  // Waits until every CTA has begun. They start one by one, so issue the row's loads first.
   SLOTMAP_DEVICE void wait_for_cluster() const {
 #if __CUDA_ARCH__ >= 900
     if (parts == 1) return;

@@ -1,5 +1,6 @@
-// The finish warp: the mixes of this CTA's share of the tiles, so that Sinkhorn's latency holds
-// nothing up.
+// The coefficient warp: for each tile that this CTA owns, it adds up the cluster's partial sums and
+// makes the mixes. Four lanes own a token. The CTAs take turns, so that Sinkhorn's latency stalls
+// no other tile.
 #pragma once
 
 #include "mhc/sm90_fused/cta.cuh"

@@ -15,7 +15,7 @@ constexpr int kMaxRegisterKTiles = 7;  // whose weights fit in the registers bes
 static_assert(kMaxSliceKTiles == kMaxRegisterKTiles + 1);
 
 // The roles. Each of the first two is whole warpgroups, and the rest share one.
-constexpr int kMmaWarps = 2 * kStreams;  // one for each strand of the slice
+constexpr int kMmaWarps = 2 * kStreams;  // one for each stream in each of the slice's two K splits
 constexpr int kPostWarps = 4;
 constexpr int kNormWarps = 2;
 constexpr int kFirstNormWarp = kMmaWarps + kPostWarps;
@@ -24,15 +24,16 @@ constexpr int kCoefficientWarp = kProducerWarp + 1;
 constexpr int kThreads = (kCoefficientWarp + 1) * kWarpSize;
 enum NamedBarrier { kMmaBarrier = 1, kNormBarrier };
 
-// A cluster has a CTA for each slice. They take turns to finish its tiles, and between them have
-// room for the statistics of kRound tiles.
+// A cluster has a CTA for each slice. They take turns to own a tile, which means to add up its
+// partial sums and make its mixes. Between them they have buffers for the partial sums of kRound
+// tiles.
 constexpr int kRound = kMaxSlices;
 constexpr int kMaxTurns = kRound / kMinSlices;  // of one CTA in a round
-constexpr int kMaxStages = kRound / 2;          // see fetch()
+constexpr int kMaxStages = kRound / 2;          // see run_producer_warp()
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
-  // As [streams, lines, tokens, 128 bytes], with a slice for a box.
+  // TMA descriptors, as [streams, lines, tokens, 128 bytes]. A box is one slice of a tile.
   CUtensorMap residual_map, x_map;
   bool evicts_first;
   int rounds, extra_tiles;  // every cluster has `rounds` tiles, and the first few one more
@@ -49,13 +50,13 @@ SLOTMAP_HOST_DEVICE constexpr int tokens_per_tile(int element_bytes) {
 // mma's loads cover all banks, and each warp has one of the first four rows.
 SLOTMAP_DEVICE int row_of(int index) { return index % 2 * 4 + index / 2; }
 
-// One chunk of a tile's tokens: 8 lines, as the copy engine's 128-byte swizzle lays them out.
+// One K tile of a tile's tokens: 8 lines, as TMA's 128-byte swizzle lays them out.
 template <class T>
 class alignas(1024) SwizzledKTile {
  public:
   static constexpr int kTokens = tokens_per_tile(sizeof(T));
 
-  // Of a column in a row. It distributes over ^.
+  // The element offset of (row, column). offset(r, a ^ b) is offset(r, a) ^ offset(0, b).
   static SLOTMAP_DEVICE int offset(int row, unsigned column) {
     const int line = column / kLineColumns * kTokens + row;
     return line * kLineColumns + (column % kLineColumns ^ line * kSwizzleColumns);
@@ -84,7 +85,7 @@ class alignas(1024) SwizzledKTile {
   T elements_[kTokens * kKTileColumns];
 };
 
-// A tile's mixes, as the caller gave them; `pre` may come from the tile's finish warp instead.
+// A tile's mixes, as the caller gave them; `pre` may come from the tile's owner instead.
 struct alignas(16) StagedMixes {
   float post[kTileTokens][kStreams];
   float comb[kTileTokens][kStreams][kStreams];
@@ -98,7 +99,7 @@ struct alignas(16) Stats {
   SLOTMAP_DEVICE float4& vector(int index) { return reinterpret_cast<float4*>(at)[index]; }
 };
 
-// A thread's weights for an eighth chunk, padded so that a warp's loads cover all banks.
+// A thread's weights for an eighth K tile, padded so that a warp's loads cover all banks.
 struct LastWeights : WarpMma<1> {
   uint4 padding;
 };
@@ -106,14 +107,14 @@ struct LastWeights : WarpMma<1> {
 template <class T, int kKTiles, int kNumStages>
 struct SharedWith {
   static constexpr int kStages = kNumStages;
-  // A CTA that sends tile t's norms has released tile t - kStages. So every CTA has fetched that
+  // A CTA that sends tile t's norms has released tile t - kStages. So every CTA has loaded that
   // tile, and has released tile t - 2 * kStages, whose slot this is.
   static constexpr int kNormSlots = 2 * kStages;
 
-  // A ring of stages, each a tile's slice.
-  SwizzledKTile<T> streams[kStages][kStreams]
-                          [kKTiles];         // the residual; the post step works in place
-  SwizzledKTile<T> spare[kStages][kKTiles];  // x, then the collapse until its norm arrives
+  // The pipeline. A stage holds this CTA's slice of one tile: the residual, on which post works in
+  // place, and in `spare` first x and then the collapse, until its norm arrives.
+  SwizzledKTile<T> streams[kStages][kStreams][kKTiles];
+  SwizzledKTile<T> spare[kStages][kKTiles];
   StagedMixes mixes[kStages];
   ptx::Mbarrier full[kStages], posted[kStages], pre_mix_ready[kStages], empty[kStages];
 
@@ -131,7 +132,7 @@ struct SharedWith {
       full[stage].init(1);
       posted[stage].init(kPostWarps * kWarpSize);
       pre_mix_ready[stage].init(1);
-      empty[stage].init(kNormWarps * kWarpSize + 1);  // and one for the project warps
+      empty[stage].init(kNormWarps * kWarpSize + 1);  // and one for the MMA warps
     }
     for (ptx::Mbarrier& barrier : norms_ready) barrier.init(kPostWarps * kWarpSize);
     weights_loaded.init(kMmaWarps * kWarpSize);
@@ -144,14 +145,14 @@ struct SharedWith {
 template <class T, int kKTiles, int kNumStages = kMaxStages>
 constexpr int most_stages() {
   if constexpr (sizeof(SharedWith<T, kKTiles, kNumStages>) <= kMaxSharedBytes) {
-    static_assert(kNumStages > 3, "the mix warps hold three stages, and one must be in flight");
+    static_assert(kNumStages > 3, "the post warps hold three stages, and one must be in flight");
     return kNumStages;
   } else {
     return most_stages<T, kKTiles, kNumStages - 1>();
   }
 }
 
-// A tile's place in a ring of buffers, and the phase of that place's barriers.
+// A tile's buffer in a ring of kSize, and the phase of that buffer's mbarriers.
 template <int kSize>
 struct PipelineState {
   int index, phase;
@@ -161,8 +162,8 @@ struct PipelineState {
 
 // Clusters take the batch's tiles in turn. Each numbers its own from 0.
 //
-// kIsFull promises kMaxSlices slices with all their chunks. Otherwise those past the end of the row
-// are fetched as zeros, meet weights of zero, and are not stored.
+// kIsFull promises kMaxSlices slices with all their K tiles. Otherwise those past the end of the
+// row are loaded as zeros, meet weights of zero, and are not stored.
 template <class Element, int kSliceKTiles, bool kIsFull>
 struct CtaOf {
   using T = Element;
@@ -185,7 +186,7 @@ struct CtaOf {
   }
   SLOTMAP_DEVICE int slices() const { return kIsFull ? kMaxSlices : gridDim.x; }
   SLOTMAP_DEVICE int rank() const { return blockIdx.x; }
-  // The CTA that finishes a tile, and which of its turns in the round that is.
+  // The CTA that owns a tile, and which of its turns in the round that is.
   SLOTMAP_DEVICE int owner(int tile) const { return tile & (slices() - 1); }
   SLOTMAP_DEVICE int turn(unsigned tile) const { return tile % kRound >> log2_slices(hidden()); }
   SLOTMAP_DEVICE int first_column() const { return rank() * kKTiles * kKTileColumns; }

@@ -1,9 +1,12 @@
-// A whole mHC boundary in one launch and one pass over memory, on Hopper.
+// A whole mHC boundary in one launch and one pass over memory: a persistent, warp-specialized
+// kernel with a TMA pipeline, which splits K across a thread block cluster.
 //
-// `fn` is as large as 48 tokens, so it must not be read again for each. A cluster of CTAs keeps
-// it in registers and streams tiles of 8 tokens past it; a CTA owns one slice of every stream, and
-// the CTAs trade partial sums through each other's shared memory. Grid: (slices, clusters).
-// Each of the warps' five roles has a file. docs/mhc-kernels.md explains the whole.
+// Grid: (slices, clusters). `fn` is as large as 48 tokens, so it must not be read again for each
+// tile. A cluster keeps all of it in registers, and its CTAs each own one slice of every stream.
+// Clusters take tiles of 8 tokens in turn, and their CTAs exchange partial sums through distributed
+// shared memory.
+//
+// Each of the five warp roles has a file. docs/mhc-kernels.md draws the pipeline.
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
@@ -24,7 +27,7 @@ namespace {
 
 constexpr int kLaunchRegisters = 65536 / kThreads;
 
-// Registers a thread, by role. The weights take 24 for each chunk.
+// Registers a thread, by role. The weights take 24 for each K tile.
 template <int kKTiles>
 struct Registers {
   static constexpr int kAtLaunch = kLaunchRegisters;
@@ -42,7 +45,8 @@ __global__ __launch_bounds__(kThreads,
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
 
   // Every warp passes two cluster barriers, each as late as it can. After the first, all CTAs have
-  // their barriers. After the second, all that they sent has landed, and they may exit.
+  // initialized their mbarriers. After the second, all that they sent has landed, and they may
+  // exit.
   if (warp != kProducerWarp) ptx::cluster_arrive();
   if (warp < kMmaWarps) {
     ptx::setmaxnreg<Budget::kAtLaunch, Budget::kMma>();
@@ -84,7 +88,7 @@ Variant variant_for() {
   return {fused_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
-// By the chunks in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
+// By the K tiles in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
 const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
   return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, false>>(),
                                variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, true>>(),
@@ -104,7 +108,7 @@ BySlices configure(const StreamGuard& on) {
       // setmaxnreg would wait for ever for registers that the CTA was never given.
       const int registers = slotmap::load(variant.kernel, variant.shared_bytes).numRegs;
       if (registers != kLaunchRegisters) {
-        throw std::runtime_error(concat("slotmap: the Hopper kernel needs ", kLaunchRegisters,
+        throw std::runtime_error(concat("slotmap: the sm90_fused kernel needs ", kLaunchRegisters,
                                         " registers a thread, and this build gave it ", registers,
                                         ": rebuild with no CUDAFLAGS that limit them"));
       }
@@ -122,7 +126,7 @@ BySlices configure(const StreamGuard& on) {
   return clusters;
 }
 
-// Describes [tokens, streams, H] so that a box lands in shared memory as Chunk[streams][chunks].
+// The TMA descriptor of [tokens, streams, H], whose box lands as SwizzledKTile[streams][K tiles].
 CUtensorMap map_slices(const void* tensor, const Params& params, unsigned streams) {
   static const auto encode = SLOTMAP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
@@ -140,7 +144,7 @@ CUtensorMap map_slices(const void* tensor, const Params& params, unsigned stream
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, std::size(sizes), const_cast<void*>(tensor),
              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check_driver(status, "describing a tensor to the copy engine");
+  check_driver(status, "making a TMA descriptor");
   return map;
 }
 

@@ -1,5 +1,6 @@
-// The project warps: they hold the slice's weights, and send each tile's statistics on.
-// A warp owns one strand of it.
+// The MMA warps: consumers that hold the slice's weights in registers, and multiply each tile by
+// them. A warp's K range is one stream's half of the slice. The eight warps add their sums in
+// shared memory, and send the CTA's partial sums to the tile's owner.
 #pragma once
 
 #include "mhc/sm90_fused/cta.cuh"
@@ -7,7 +8,7 @@
 namespace slotmap::mhc::sm90_fused {
 
 // Starts the slice's weights towards L2, which is safe whoever still writes them. Every cluster
-// is about to load them all, so each asks for a share of the lines.
+// is about to load them all, so each asks for some of the lines.
 template <class Cta>
 SLOTMAP_DEVICE void prefetch_weights(const Cta& cta) {
   constexpr int kLineColumns = 32;  // of fp32
@@ -30,7 +31,7 @@ SLOTMAP_DEVICE void run_mma_warp(const Cta& cta, int warp) {
   const int lane = threadIdx.x % kWarpSize;
   const int q = lane / 4, t = lane % 4;
   const int stream = warp % kStreams;
-  const int first_step = warp / kStreams * Cta::kKTiles;  // two steps a chunk, and two spans
+  const int first_step = warp / kStreams * Cta::kKTiles;            // half of the slice's K steps
   const int column = first_step * kStepColumns + t * kLaneColumns;  // this lane's first
 
   prefetch_weights(cta);

@@ -1,5 +1,6 @@
-// The normalize warps: once every slice's sum of squares is in, they write the layer input.
-// Eight lanes own one token of each tile, and a lane 8 columns of each of its chunks.
+// The norm warps: once every slice's sum of squares is in, they apply the RMSNorm, store the layer
+// input and release the stage. Eight lanes own one token of each tile, and a lane 8 columns of each
+// of its K tiles.
 #pragma once
 
 #include "mhc/common/outputs.cuh"

@@ -1,6 +1,8 @@
-// The mix warps: the post step and the collapse, which are most of the kernel's instructions.
-// A half-warp owns one row of each tile, and a lane one leaf of each of its chunks. A tile of fp32
-// has only a token for each warp, whose two halves then share the post step.
+// The post warps: consumers that run post in place, and later the collapse. These are most of the
+// kernel's instructions.
+//
+// A half-warp owns one token of each tile, and a lane one vector of each of its K tiles. A tile of
+// fp32 has only one token for each warp, whose two halves then split post's columns.
 #pragma once
 
 #include "mhc/common/outputs.cuh"
@@ -23,7 +25,7 @@ class PostWarps {
   SLOTMAP_DEVICE void run() {
     ptx::cluster_wait();
     ptx::pdl_wait();
-    // After its post step, a tile's own mix goes to another CTA and back: do other tiles meanwhile.
+    // A tile's own pre_mix takes a round trip to another CTA, so post runs two tiles ahead.
     const int lead = p_.x ? 2 : 0;
     for (int tile = -lead; tile < cta_.num_tiles(); ++tile) {
       if (p_.x && tile + lead < cta_.num_tiles()) post(tile + lead);
@@ -44,7 +46,7 @@ class PostWarps {
   }
   SLOTMAP_DEVICE int token(int tile) const { return cta_.first_token(tile) + token_row(); }
 
-  // This lane's kWidth columns of a chunk.
+  // This lane's kWidth columns of a K tile.
   template <int kWidth>
   static SLOTMAP_DEVICE int column() {
     return threadIdx.x * kWidth % kKTileColumns;
@@ -79,7 +81,7 @@ class PostWarps {
     const auto mixes = read_post_mixes<kStreams>(given.post[token_row()],
                                                  given.comb[token_row()][0], p_.comb_mix, 0);
 
-    // Reads run a chunk ahead, since the compiler moves no load above a store.
+    // Reads run a K tile ahead, since the compiler moves no load above a store.
     auto next = read_streams<kPostColumns>(stage, 0);
     auto next_x = read<kPostColumns>(shared_.spare[stage.index][0]);
 #pragma unroll
@@ -103,7 +105,7 @@ class PostWarps {
     if (kPostColumns < kVectorColumns) __syncwarp();  // the collapse reads what other lanes wrote
   }
 
-  // Leaves the collapse in the stage's spare chunks, and returns the slice's sum of squares.
+  // Leaves the collapse in the stage's spare K tiles, and returns the slice's sum of squares.
   template <class Collapsed>
   SLOTMAP_DEVICE float hold(StageState stage, Collapsed collapsed) {
     Vector vectors[kKTiles];
@@ -118,7 +120,8 @@ class PostWarps {
     return squares.total();
   }
 
-  // The norms are exchanged even if the op has none, since that keeps the CTAs in step.
+  // The sums of squares are exchanged even without a norm. That bounds how far the CTAs drift
+  // apart, on which the reuse of `norms` and `cta_stats` rests.
   SLOTMAP_DEVICE void collapse(int tile) {
     const StageState stage(tile);
     if (!p_.x) shared_.full[stage.index].wait(stage.phase);
@@ -153,7 +156,7 @@ class PostWarps {
             });
       }
     }
-    shared_.norms_ready[slot].arrive(sends * sizeof squares);  // as much comes in as goes out
+    shared_.norms_ready[slot].arrive(sends * sizeof squares);  // expects as many bytes as it sent
   }
 
   const Cta& cta_;

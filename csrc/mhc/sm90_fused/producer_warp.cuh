@@ -1,5 +1,6 @@
-// The fetch warp: it makes the barriers, and keeps the ring of stages full.
-// The whole warp runs the loop, which keeps its values in the uniform registers that copies take.
+// The producer warp: it initializes the mbarriers, and keeps the pipeline full with TMA loads.
+// The whole warp runs the loop, which keeps its values in the uniform registers that TMA takes. One
+// elected lane issues the loads.
 #pragma once
 
 #include "mhc/sm90_fused/cta.cuh"
@@ -70,8 +71,8 @@ SLOTMAP_DEVICE void run_producer_warp(const Cta& cta) {
   const auto policy = ptx::CachePolicy::evict_first_if(cta.params.evicts_first);
 
   for (int tile = 0; tile < cta.num_tiles(); ++tile) {
-    // Nothing can be projected without the weights, and a deeper ring would take their bandwidth.
-    // The next tile can come as far as L2.
+    // No tile can be consumed until the weights are in, so later tiles wait for them. This one may
+    // come as far as L2 meanwhile.
     if (tile == tuning::kTilesBeforeWeights) {
       prefetch_tile(cta, tile);
       shared.weights_loaded.wait(0);
@@ -80,7 +81,7 @@ SLOTMAP_DEVICE void run_producer_warp(const Cta& cta) {
       shared.empty[stage.index].wait(stage.phase - 1);
       ptx::fence_proxy_async();
     }
-    // A place in `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages
+    // A slot of `cta_stats` takes tile t, then tile t + 16. No CTA can get more than kMaxStages
     // tiles ahead of this one, so holding back tile t + 8 here keeps them all from overrunning it.
     if (const int finished = tile - (kRound - kMaxStages);
         finished >= 0 && cta.owner(finished) == cta.rank()) {
@@ -88,8 +89,9 @@ SLOTMAP_DEVICE void run_producer_warp(const Cta& cta) {
     }
     load_tile(cta, tile, policy);
     __syncwarp();
-    // This warp made the barriers, so the first tile need not wait for the cluster. Any later, and
-    // it could block on warps that racecheck holds at their own wait until this one has come.
+    // This warp initialized the mbarriers, so it loads the first tile before its cluster wait. It
+    // must wait no later: racecheck holds the other warps at theirs until this one has come, so it
+    // would block on them for ever.
     if (tile == 0) ptx::cluster_wait();
   }
   ptx::cluster_arrive();

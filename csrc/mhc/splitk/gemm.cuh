@@ -1,17 +1,20 @@
-// The projection of a sliced call, in the Hopper kernel's order, with the post stage on its way.
-// Grid: (spans, shares of the tiles).
+// Split-K GEMM, [T, 4H] @ fn.T -> partial sums [T, K splits, 25], with post fused into its producer
+// warps. It serves fusable calls, and reduces in the same order as sm90_fused.
 //
-// A CTA takes one span of every stream, and tiles of 8 tokens pass through a ring in its shared
-// memory. Its warps have two roles, which work a tile apart and meet at one barrier a tile. So a
-// tile takes as long as its slowest warp's instructions: there are many warps, each with its
-// addresses at hand and no branch on the shape.
+// Grid: (K splits, token splits). A CTA owns one K split's columns in all four streams, and keeps
+// their weights in registers. Its tiles of 8 tokens pass through a cp.async pipeline in shared
+// memory.
+//
+// The producer warps work one tile ahead of the MMA warps, which consume, and all meet at one
+// barrier a tile. So a tile takes as long as the slowest warp's instructions. That is why there are
+// many warps, each with its addresses in registers and no branch on the shape.
 #pragma once
 
 #include "mhc/splitk/params.cuh"
 
 namespace slotmap::mhc::splitk {
 
-// A tile's span, as the ring holds it.
+// A stage of the pipeline: one tile's columns of this K split.
 template <class T, int kSteps>
 struct alignas(16) Stage {
   static constexpr int kColumns = kSteps * kStepColumns;
@@ -20,7 +23,7 @@ struct alignas(16) Stage {
   using Rows = T[kTileTokens][kPitch];
 
   Rows streams[kTunedStreams], x;
-  // Each poster warp's own copy, for the tokens that it has a part of: post_mix, then comb_mix.
+  // Each producer warp's own copy, for the tokens that it has a part of: post_mix, then comb_mix.
   float mixes[kSteps][4][1 + kTunedStreams][kTunedStreams];
 };
 
@@ -28,7 +31,7 @@ struct alignas(16) Stage {
 using WarpStats = float[kTileTokens][kFirstMixStat + kBlockMixes];
 using TileStats = WarpStats[kTileBlocks][kTunedStreams];
 
-constexpr int kShortPipeline = 2;
+constexpr int kShortPipeline = 2;  // the stages of a CTA that has one tile, or little shared memory
 
 template <class T, int kSteps>
 struct GemmCta {
@@ -50,7 +53,7 @@ struct GemmCta {
   static SLOTMAP_DEVICE int first_column() { return blockIdx.x * StageBuffer::kColumns; }
   static SLOTMAP_DEVICE void sync_tile() { ptx::named_barrier_sync(blockDim.x); }
 
-  // A stage is known by its distance from the first, in bytes.
+  // A stage is named by its offset in bytes from the first.
   SLOTMAP_DEVICE int next_stage(int stage) const {
     stage += sizeof(StageBuffer);
     return stage == p.num_stages * sizeof(StageBuffer) ? 0 : stage;
@@ -61,8 +64,8 @@ struct GemmCta {
   }
 };
 
-// A warp for each step of the span. Together they fetch a tile, and post it in place. A lane has
-// 8 columns of one token, in one vector of each row or, for fp32, in two.
+// The producer warps, one for each K step. Together they load a tile and run post on it in place. A
+// lane owns 8 columns of one token: one 16-byte vector of each stream or, for fp32, two.
 template <class T, int kSteps>
 class Producer : GemmCta<T, kSteps> {
   using Cta = GemmCta<T, kSteps>;
@@ -92,7 +95,7 @@ class Producer : GemmCta<T, kSteps> {
   SLOTMAP_DEVICE void run() const {
     int requested = Cta::first_token(), free_stage = 0;
     const auto request = [&] {
-      if (requested < p.partials.num_tokens) fetch<kPosts>(free_stage, requested);
+      if (requested < p.partials.num_tokens) load_tile<kPosts>(free_stage, requested);
       ptx::cp_async_commit();
       requested += Cta::stride(), free_stage = this->next_stage(free_stage);
     };
@@ -112,8 +115,8 @@ class Producer : GemmCta<T, kSteps> {
 
  private:
   static constexpr int kWidth = 16 / sizeof(T), kRowLanes = StageBuffer::kColumns / kLaneColumns;
-  static constexpr int kRows =
-      kTileTokens * StageBuffer::kPitch;  // from one stream to the next, or to x
+  // From one stream to the next, or to x.
+static constexpr int kRows = kTileTokens * StageBuffer::kPitch;
 
   // Calls body(columns after the lane's first, exists) for each of its vectors.
   template <class Body>
@@ -131,7 +134,7 @@ class Producer : GemmCta<T, kSteps> {
 
   // What lies past the batch or the row arrives as zeros.
   template <bool kPosts>
-  SLOTMAP_DEVICE void fetch(int stage, int tile) const {
+  SLOTMAP_DEVICE void load_tile(int stage, int tile) const {
     T* const to = in_stage(stage, staged_);
     const int token = tile + row_;
     for_each_vector(token, [&](int at, bool exists) {
@@ -181,8 +184,8 @@ class Producer : GemmCta<T, kSteps> {
   } mix_copy_;
 };
 
-// A warp for each stream and block of mixes holds that strand's weights, and multiplies. A tile
-// later, the block's four warps add their sums, with 16 lanes for each token.
+// The MMA warps, one for each stream and block of 8 mixes. Each holds the weights of its K range.
+// After the tile's barrier, a block's four warps add up their sums, with 16 lanes for each token.
 template <class T, int kSteps>
 class MmaWarp : GemmCta<T, kSteps> {
   using Cta = GemmCta<T, kSteps>;
@@ -215,7 +218,7 @@ class MmaWarp : GemmCta<T, kSteps> {
         packed[step] =
             load_up_to<kLaneColumns, true>(weights + at, p.hidden - Cta::first_column() - at);
       }
-      ptx::pdl_wait_and_launch_dependents();  // while they are on their way
+      ptx::pdl_wait_and_launch_dependents();  // while the weights are in flight
       mma_.load_weights([&](int step, int) { return packed[step]; });
     });
   }
@@ -225,7 +228,8 @@ class MmaWarp : GemmCta<T, kSteps> {
     T* const k_range = ptx::keep_in_register(shared.ring[0].streams[stream_][q()] + lane_column());
     WarpStats* const own = ptx::keep_in_register(&shared.stats[0][block_][stream_]);
 
-    // A token's lanes store two sectors: the squares over and over, and the block's products.
+    // A token's 16 lanes store two whole sectors: 8 copies of the sum of squares, which fill the
+    // padding, and the block's 8 products.
     static_assert(kBlockMixes == Partials::kSectorFloats);
     const int row = stream_ * 2 + q() / 4, place = threadIdx.x % 16 - Partials::kPadding;
     const int stat = max(place, kSquaresStat);

@@ -1,5 +1,9 @@
-// The projection of any shape. A CTA keeps 1,024 columns of 24 rows of `fn` in its registers, and
-// streams tokens past them.
+// Split-K GEMM for any shape, [T, K] @ fn.T -> partial sums [T, K splits, 1 + M], with nothing
+// fused.
+//
+// Grid: (K splits, token splits, groups of 24 mixes). A CTA owns 1,024 columns of 24 rows of `fn`,
+// and each warp keeps 128 of those columns in its registers. Tiles of 8 tokens come straight from
+// global memory, loaded one tile ahead.
 #pragma once
 
 #include "mhc/splitk/params.cuh"
@@ -12,7 +16,7 @@ constexpr int kGenericSteps = 4;
 constexpr int kWarpColumns = kStepColumns * kGenericSteps;
 constexpr int kGenericSplitColumns = kGenericWarps * kWarpColumns;
 
-// Of the grid (segments, shares of the tiles, groups of 24 mixes).
+// A CTA's tokens and mixes.
 struct TokenSplit {
   using WarpStats = float[kGenericWarps][kTileTokens][kTileStats];
 
@@ -60,7 +64,7 @@ __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
     if (token < num_tokens) prefetch(token_row(token), sizeof(T));
   };
 
-  if (blockIdx.y == 0) {  // the first share to start does it for all
+  if (blockIdx.y == 0) {  // the first token split does it for all
     const int end = min(split.first_mix + kTileMixes, p.num_mixes);
     for (int mix = split.first_mix + q; mix < end; mix += kBlockMixes) {
       prefetch(p.fn.address(mix * size), size_of(p.fn.dtype));
@@ -81,7 +85,7 @@ __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
   if (p.config.static_weights) ptx::pdl_wait_and_launch_dependents();
 
   using Activations = std::array<Packed<T, kLaneColumns>, kGenericSteps>;
-  const auto fetch = [&](int token) {
+  const auto load_token = [&](int token) {
     Activations vectors;
 #pragma unroll
     for (int v = 0; v < kGenericSteps; ++v) {
@@ -91,11 +95,11 @@ __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
     return vectors;
   };
 
-  Activations next = fetch(split.first_token + q);
+  Activations next = load_token(split.first_token + q);
   for (int token = split.first_token, buffer = 0; token < num_tokens;
        token += split.stride, buffer ^= 1) {
     const Activations activations = next;
-    next = fetch(token + split.stride + q);
+    next = load_token(token + split.stride + q);
     prefetch_token(token + kPrefetchTiles * split.stride + q);
     WarpMma<kGenericSteps>::Sums sums{};
 #pragma unroll

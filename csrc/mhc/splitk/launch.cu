@@ -1,5 +1,5 @@
-// Chooses the projection's kernels, their grids and its passes. Only the shape of a token decides
-// between spans and segments, and no other choice here changes a result's bits.
+// Chooses the split-K kernels, their grids and the passes. A token's shape alone decides between
+// the two GEMM kernels, and no other choice here changes a result's bits.
 #include <algorithm>
 
 #include "mhc/splitk/gemm.cuh"
@@ -36,7 +36,7 @@ FusableVariant fusable_variant() {
           GemmCta<T, kSteps>::kMaxStages};
 }
 
-// By the steps in a span, from the fewest up.
+// By the K steps in a K split, from the fewest up.
 template <class T>
 auto fusable_variants() {
   return []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
@@ -97,8 +97,8 @@ void launch_fusable_gemm(GemmParams p, int most_sms, const StreamGuard& on) {
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   const int blocks = ceil_div(p.num_mixes, kBlockMixes);
   const int fewest = count_token_splits(tiles, most_sms / k_splits);
-  // A span's shares load the same weights at once, which is faster on neighbouring SMs. So they go
-  // in pairs, as clusters that exchange nothing. The last share may then have no tile.
+  // The token splits of one K split load the same weights at once, which is faster on neighbouring
+  // SMs. So they launch as clusters of two, which exchange nothing. The last may then have no tile.
   const bool fits_pairs = fewest > 1 && round_up(fewest, 2) * k_splits <= most_sms;
   const LaunchShape largest{.grid = 2,
                             .block = dim3((steps + kTileBlocks * kTunedStreams) * kWarpSize),

@@ -1,5 +1,4 @@
-// What the first kernel of a pass over the projection is handed. It leaves each piece's statistics
-// in scratch memory, for finish.cuh to add.
+// What both split-K GEMM kernels are handed. They leave partial sums, which reduce.cuh adds.
 #pragma once
 
 #include "mhc/common/warp_mma.cuh"
@@ -9,7 +8,7 @@ namespace slotmap::mhc::splitk {
 
 struct GemmParams : Params {
   Partials partials;
-  int num_stages;  // of gemm_kernel's ring
+  int num_stages;  // of gemm_kernel's pipeline
 };
 
 }  // namespace slotmap::mhc::splitk

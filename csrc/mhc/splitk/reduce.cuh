@@ -1,4 +1,7 @@
-// From a pass's partial statistics to its mixes. A warp takes a token.
+// The split-K reduction: adds up a token's partial sums, and turns them into its mixes.
+//
+// Grid: tokens / 8. A warp owns a token. A lane adds one statistic over the K splits, and then the
+// first lanes run the sigmoids and Sinkhorn.
 #pragma once
 
 #include "mhc/common/coefficients.cuh"
@@ -8,10 +11,10 @@ namespace slotmap::mhc::splitk {
 
 struct ReduceParams : Params {
   Partials partials;
-  bool launches_dependents;  // the next kernel, early
+  bool launches_dependents;  // false in a call's last kernel: see ptx::pdl_launch_dependents()
 };
 
-// The kernel ahead is the pass's first, and writes no weights.
+// Reads `scale` and `base`, and then waits for the GEMM, which does not write them.
 template <int kLanes>
 SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const ReduceParams& p, int num_streams) {
   if (!p.config.static_weights) {
@@ -26,8 +29,8 @@ SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const ReduceParams& p, int nu
   return coefficients;
 }
 
-// A lane adds the pieces of one statistic, or of three if there may be eight streams. Calls
-// meanwhile() whenever a batch of them is on its way, which for a sliced pass is once.
+// A lane adds the partial sums of one statistic, or of three if there may be eight streams. Calls
+// meanwhile() whenever a batch of loads is in flight, which in a fusable call is once.
 template <int kLanes, class Meanwhile>
 SLOTMAP_DEVICE auto read_logits(const ReduceParams& p, const Coefficients<kLanes>& coefficients,
                                 int token, Meanwhile meanwhile) {

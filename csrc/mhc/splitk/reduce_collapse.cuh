@@ -1,9 +1,11 @@
-// The second kernel of a sliced pass that has a collapse. Grid: tokens.
+// The split-K reduction with the collapse and its norm fused in, for a fusable call.
 //
-// A CTA's first warp adds the token's partial sums, hands its pre_mix to the others, and goes on to
-// the mixes that only the next boundary needs. Of the others, a half-warp owns a slice, and a lane
-// one leaf of each of its chunks. The sums may lie in the layer input, so nothing is stored there
-// before the first warp has signalled.
+// Grid: tokens. A CTA owns a token. Its first warp adds the partial sums, hands pre_mix to the
+// others, and goes on to Sinkhorn, which only the next boundary needs. In the other warps, a
+// half-warp owns a slice, and a lane one vector of each of its K tiles.
+//
+// The partial sums may lie in the layer input's memory, so nothing is stored there before
+// kSumsRead.
 #pragma once
 
 #include "mhc/common/outputs.cuh"
@@ -11,8 +13,8 @@
 
 namespace slotmap::mhc::splitk {
 
-// Every fourth warp of a CTA has the same scheduler, and Sinkhorn's chain stalls whenever another
-// warp has that. So a CTA with an SM to itself is spaced out: those warps have no work.
+// Warps 0, 4 and 8 share a warp scheduler, and Sinkhorn's dependent chain in warp 0 stalls whenever
+// another of them issues. So a CTA that has an SM to itself leaves warps 4 and 8 without work.
 constexpr int kSchedulers = 4;
 
 constexpr int count_warps_with_gaps(int collapse_warps) {
@@ -21,7 +23,7 @@ constexpr int count_warps_with_gaps(int collapse_warps) {
 
 struct CollapseParams : ReduceParams {
   int threads;        // that have work
-  bool stores_mixes;  // the mixes; else a side stream does
+  bool stores_mixes;  // else reduce_kernel does, on a side stream
   bool reserves_scheduler;
 };
 
@@ -29,7 +31,8 @@ struct alignas(16) CollapseShared {
   float pre_mix[kTunedStreams], slice_sums[kMaxSlices];
 };
 
-// The CTA's barriers. The streams take half a microsecond to reach an SM, so the sums go first.
+// The CTA's named barriers. The loads of the streams take half a microsecond, and those of the
+// partial sums would queue behind them. So the other warps load only after kSumsRequested.
 constexpr int kSumsRequested = 1, kSumsRead = 2, kSquaresReady = 3;
 
 SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShared& shared) {
@@ -107,7 +110,7 @@ class TokenCollapse {
     return first_column_ + k_tile * kKTileColumns < p_.hidden;
   }
 
-  // This lane's first leaf, in row `index` of a [rows, H] tensor.
+  // This lane's first vector, in row `index` of a [rows, H] tensor.
   SLOTMAP_DEVICE int64_t in_row(int index) const {
     return int64_t{index} * p_.hidden + first_column_;
   }
@@ -161,8 +164,8 @@ class TokenCollapse {
   const int token_, slice_, first_column_;
 };
 
-// Enough for a thread to have all its loads in flight: the most with which 4, 3, 2 or 1 CTAs of
-// nine warps fit an SM.
+// Registers for a thread to have all its loads in flight. Each value is the most with which 4, 3, 2
+// or 1 CTAs of nine warps fit an SM.
 template <class T>
 constexpr int collapse_registers(int k_tiles) {
   const int words = k_tiles * sizeof(T) * kVectorColumns * kTunedStreams / 4;
@@ -173,7 +176,7 @@ template <class T, int kKTiles>
 __global__ __maxnreg__(collapse_registers<T>(kKTiles)) void reduce_collapse_kernel(
     const __grid_constant__ CollapseParams p) {
   __shared__ CollapseShared shared;
-  const int token = gridDim.x - 1 - blockIdx.x;  // last to first: those are still in L2
+  const int token = gridDim.x - 1 - blockIdx.x;  // last to first: the last are still in L2
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
   if (warp == 0) return make_mixes(p, token, shared);
   if (p.reserves_scheduler && warp % kSchedulers == 0) return ptx::pdl_wait();
