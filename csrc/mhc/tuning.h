@@ -13,8 +13,11 @@ namespace slotmap::mhc::tuning {
 
 // ---- Every architecture: plans with a side stream ----
 
-// The largest batches for which a fork pays: of the whole projection, and of its reduction alone.
+// The largest batch for which it pays to fork the whole projection.
 constexpr int kMaxSplitkForkedTokens = 128;
+
+// The same for its reduction alone. In a serving engine that fork gains 1.6% of DeepSeek-V4's
+// decode step at batch 1, 1.4% at 8, and 0.2% at 32.
 constexpr int kMaxReduceForkedTokens = 64;
 
 // The SMs of a GEMM on the side stream. Each holds up a CTA of the sublayer's first matmul.

@@ -183,8 +183,8 @@ class ColumnCta {
   SLOTMAP_DEVICE Floats<2> through_norm(const Inputs& inputs, int pair,
                                         const Columns<T, 2, kStreams>& after, Floats<2> grad) {
     // A kernel with a fixed mask does not branch on the norm or on kFirst: neutral factors stand
-// in. That differs only for values that are not finite, which its projection spreads over the
-// whole token anyway.
+    // in. That differs only for values that are not finite, which its projection spreads over the
+    // whole token anyway.
     if (!has(kCollapse) || (kWork == kAnyWork && !p_.has_norm)) return grad;
     const Floats<2> collapse =
         inputs.mixes.collapse(after, kWork == kAnyWork && p_.collapse == Collapse::kFirst);

@@ -116,7 +116,7 @@ class Producer : GemmCta<T, kSteps> {
  private:
   static constexpr int kWidth = 16 / sizeof(T), kRowLanes = StageBuffer::kColumns / kLaneColumns;
   // From one stream to the next, or to x.
-static constexpr int kRows = kTileTokens * StageBuffer::kPitch;
+  static constexpr int kRows = kTileTokens * StageBuffer::kPitch;
 
   // Calls body(columns after the lane's first, exists) for each of its vectors.
   template <class Body>
