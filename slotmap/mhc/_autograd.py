@@ -71,7 +71,8 @@ def _gradients(
     given = {name: grad for name, grad in zip(results, grads, strict=True) if grad is not None}
     needs = dict(zip(inputs, ctx.needs_input_grad, strict=False))
     reached = sources(call, given)
-    flags = [needs[name] and name in reached for name in OPS[op].arguments]
+    # `needs` lacks the trailing arguments that the dispatcher dropped.
+    flags = [needs.get(name, False) and name in reached for name in OPS[op].arguments]
     wanted = list(compress(OPS[op].arguments, flags))
     in_order = list(map(given.get, OPS[op].results))
 
