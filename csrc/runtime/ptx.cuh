@@ -42,22 +42,10 @@ SLOTMAP_DEVICE void pdl_wait_and_launch_dependents() {
   pdl_launch_dependents();
 }
 
-// PTX promises that earlier writes are visible only after a kernel's own wait. On sm_90 alone,
-// where it is tested, pdl_wait_for_call_inputs() relies on the predecessor's wait and a fence
-// instead.
-constexpr bool kEarlyReadOnSm90 = true;
-
-// For a later kernel of a call, whose predecessor calls pdl_wait_and_launch_dependents(): after
-// this it may read what was written ahead of that predecessor. prefetch() starts those lines
-// towards L2 meanwhile. #parallel-synchronization-and-communication-instructions-membar
+// pdl_wait(), behind a prefetch() of what the thread will load next. Without PDL there is no wait
+// for the prefetch to overlap, so it is skipped.
 template <class Prefetch>
-SLOTMAP_DEVICE void pdl_wait_for_call_inputs(Prefetch prefetch) {
-#if __CUDA_ARCH__ == 900
-  if constexpr (kEarlyReadOnSm90) {
-    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the older copies that L1 may hold
-    return;
-  }
-#endif
+SLOTMAP_DEVICE void prefetch_and_pdl_wait(Prefetch prefetch) {
 #if __CUDA_ARCH__ >= 900
   prefetch();
   pdl_wait();

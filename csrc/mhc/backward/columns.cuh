@@ -56,9 +56,8 @@ class ColumnCta {
     const int first_column = blockIdx.x * kColumns;
     const WeightAccessor<kStreams, kPairs> in_fn{p_, first_column + warp() * 4 * kWidth};
     int64_t token = int64_t{blockIdx.y} * kTileTokens + row();
-    // With a projection the kernel ahead is ours, so the weights may load before the PDL wait.
     if (has(kFlat)) {
-      ptx::pdl_wait_for_call_inputs([&] {
+      ptx::prefetch_and_pdl_wait([&] {
 #pragma unroll 1
         for (int block = 0; block < blocks(); ++block) in_fn.prefetch(block);
       });

@@ -14,11 +14,11 @@ struct ReduceParams : Params {
   bool launches_dependents;  // false in a call's last kernel: see ptx::pdl_launch_dependents()
 };
 
-// Reads `scale` and `base`, and then waits for the GEMM, which does not write them.
+// Waits for the GEMM, and reads `scale` and `base`: before that wait if they are static.
 template <int kLanes>
 SLOTMAP_DEVICE Coefficients<kLanes> await_partials(const ReduceParams& p, int num_streams) {
   if (!p.config.static_weights) {
-    ptx::pdl_wait_for_call_inputs([&] {
+    ptx::prefetch_and_pdl_wait([&] {
       ptx::prefetch_l2(p.scale.data);
       ptx::prefetch_l2(p.base.address(min(threadIdx.x % kWarpSize * 4, p.num_mixes - 1)));
     });

@@ -63,13 +63,12 @@ class TokenCollapse {
           slice_ * kKTiles * kKTileColumns + threadIdx.x % kKTileLanes * kStepColumns;
       if (column < p_.hidden) ptx::prefetch_l2(p_.norm_weight.address(column));
     }
-    Mix mix;
-    if (p_.pre_mix) {
-      ptx::pdl_wait_for_call_inputs([&] { ptx::prefetch_l2(p_.pre_mix + token_ * kTunedStreams); });
-      mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
-    }
-    ptx::pdl_wait();
+    ptx::prefetch_and_pdl_wait([&] {
+      if (p_.pre_mix) ptx::prefetch_l2(p_.pre_mix + token_ * kTunedStreams);
+    });
     if (p_.launches_dependents) ptx::pdl_launch_dependents();
+    Mix mix;
+    if (p_.pre_mix) mix = read_mix<kTunedStreams>(p_.pre_mix, token_);
 
     ptx::named_barrier_sync<kSumsRequested>(p_.threads);
     Streams streams[kKTiles];

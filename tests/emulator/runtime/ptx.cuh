@@ -25,7 +25,7 @@ inline void pdl_launch_dependents() {
 inline void pdl_wait_and_launch_dependents() { pdl_wait(), pdl_launch_dependents(); }
 
 template <class Prefetch>
-void pdl_wait_for_call_inputs(Prefetch prefetch) {
+void prefetch_and_pdl_wait(Prefetch prefetch) {
   prefetch(), pdl_wait();
 }
 
