@@ -67,8 +67,10 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
         yield Outcome(f"mHC, {case}, {plan}", _boundary_is_right(got, *arguments))
         yield Outcome(f"mHC, {case}, backward", _gradients_are_right(arguments))
     if device.type == "cuda":
-        for case, pre_mix in ((_CASES[0], "own"), (_CASES[0], "first")):
-            is_right = _side_stream_changes_nothing(case.arguments(device), pre_mix)
+        case = _CASES[0]
+        for pre_mix, static_inputs in (("own", False), ("first", False), ("first", True)):
+            options = {"pre_mix": pre_mix, "config": mhc.Config(static_inputs=static_inputs)}
+            is_right = _side_stream_changes_nothing(case.arguments(device), **options)
             yield Outcome(f"mHC, {case}, {_C.mhc_last_plan()}", is_right)
 
 
@@ -129,9 +131,9 @@ def _gradients_are_right(arguments: list[Tensor]) -> bool:
     return all(error <= tolerance * size for error, size in zip(errors, sizes, strict=True))
 
 
-def _side_stream_changes_nothing(arguments: list[Tensor], pre_mix: str) -> bool:
+def _side_stream_changes_nothing(arguments: list[Tensor], **options: Any) -> bool:
     device = arguments[0].device
-    expected, side = _boundary(mhc, *arguments, pre_mix=pre_mix), torch.cuda.Stream(device)
-    got = _boundary(mhc, *arguments, pre_mix=pre_mix, side_stream=side)
+    expected, side = _boundary(mhc, *arguments, **options), torch.cuda.Stream(device)
+    got = _boundary(mhc, *arguments, **options, side_stream=side)
     torch.cuda.current_stream(device).wait_stream(side)
     return all(map(torch.equal, got[:5], expected[:5]))

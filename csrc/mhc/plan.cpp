@@ -65,14 +65,26 @@ bool can_fork(const Params& params) {
   return params.fn.data && splitk::tokens_per_pass(params) == params.num_tokens;
 }
 
+void launch_splitk_on_side(const Params& params, const Resources& with) {
+  const int sms = tuning::side_stream_sms(params.num_tokens);
+  const auto partials = splitk::launch_gemm(params, with.workspace, sms, *with.side);
+  splitk::launch_reduce(params, partials, /*is_last=*/true, *with.side);
+}
+
+// The GEMM repeats post for itself, and stores nothing of it.
+void launch_post_forked(const Params& params, const Resources& with) {
+  fork(with.on, *with.side);
+  post_collapse::launch(params, with.on);
+  Params again = params;
+  again.new_residual = nullptr;
+  launch_splitk_on_side(again, with);
+}
+
 void launch_splitk_forked(const Params& params, const Resources& with) {
   if (!params.x) fork(with.on, *with.side);
   post_collapse::launch(params, with.on);
   if (params.x) fork(with.on, *with.side);
-  const int sms = tuning::side_stream_sms(params.num_tokens);
-  const Params rest = params.after_post();
-  const auto partials = splitk::launch_gemm(rest, with.workspace, sms, *with.side);
-  splitk::launch_reduce(rest, partials, /*is_last=*/true, *with.side);
+  launch_splitk_on_side(params.after_post(), with);
 }
 
 void launch_reduce_forked(const Params& params, const Resources& with) {
@@ -102,11 +114,24 @@ constexpr Plan kPlans[] = {
      .can_serve = [](const Params& p, const StreamGuard&) { return !p.fn.data; },
      .launch = [](const Params& p, const Resources& with) { post_collapse::launch(p, with.on); }},
 
-    // The sublayer may overwrite `x` and a `projection_input`, so no side stream reads those.
+    // The sublayer may overwrite a call's inputs, so the side stream reads them only if they are
+    // promised to be static. Otherwise it reads nothing older than the latest residual.
+    {.name = "post forked",
+     .can_serve =
+         [](const Params& p, const StreamGuard&) {
+           return p.config.static_inputs && can_fork(p) && p.collapse != Collapse::kOwn &&
+                  is_fusable(p) && p.x && p.new_residual != p.residual;
+         },
+     .pays = up_to<tuning::kMaxPostForkedTokens>,
+     .side = Side::kPostGemmAndReduce,
+     .workspace_floats = splitk::workspace_floats,
+     .launch = launch_post_forked},
+
     {.name = "splitk forked",
      .can_serve =
          [](const Params& p, const StreamGuard&) {
-           return can_fork(p) && p.collapse != Collapse::kOwn && !p.projection_input;
+           return can_fork(p) && p.collapse != Collapse::kOwn &&
+                  (!p.projection_input || p.config.static_inputs);
          },
      .pays = up_to<tuning::kMaxSplitkForkedTokens>,
      .side = Side::kGemmAndReduce,

@@ -13,8 +13,8 @@ struct Resources {
   const StreamGuard* side;  // for the plans that fork
 };
 
-// How much of the projection the side stream runs.
-enum class Side { kIdle, kReduce, kGemmAndReduce };
+// How much of a call the side stream runs.
+enum class Side { kIdle, kReduce, kGemmAndReduce, kPostGemmAndReduce };
 
 // One way to run a call, in one launch or several. All that can serve a call give the same bits.
 struct Plan {

@@ -13,6 +13,11 @@ namespace slotmap::mhc::tuning {
 
 // ---- Every architecture: plans with a side stream ----
 
+// The largest batch for which it pays to run post a second time on the side stream, so that the
+// GEMM need not wait for the first. Without that, a serving engine's decode step of DeepSeek-V4.1
+// is 3% slower at batch 1.
+constexpr int kMaxPostForkedTokens = 32;
+
 // The largest batch for which it pays to fork the whole projection.
 constexpr int kMaxSplitkForkedTokens = 128;
 

@@ -38,6 +38,9 @@ class Config(_Cache):
         softmax_eps: Is added to comb after its softmax. None is `sinkhorn_eps`.
         comb_min: Clamps comb's logits from below, unless it is None.
         comb_max: Clamps them from above.
+        static_inputs: A promise that nothing overwrites `x`, `projection_input`, the old residual
+            or the incoming mixes before the side stream is joined, which may then read them. It
+            changes no bits.
     """
 
     # A new field goes last, and its default is what older pickles and exported programs get. The
@@ -56,6 +59,7 @@ class Config(_Cache):
     softmax_eps: float | None = _number(None)
     comb_min: float | None = _number(None, low=-_MAX_FLOAT32)
     comb_max: float | None = _number(None, low=-_MAX_FLOAT32)
+    static_inputs: bool = False
 
     def __post_init__(self) -> None:
         for name, kind, (low, high) in _RULES:

@@ -12,6 +12,8 @@ from tests.mhc.cases import PRE_MIXES, assert_same_bits, capture, make_case, sma
 from tests.support.gpu import emulator
 
 every_mix = pytest.mark.parametrize("form", PRE_MIXES)
+STATIC = mhc.Config(static_inputs=True)
+both_configs = pytest.mark.parametrize("config", [mhc.Config(), STATIC], ids=["default", "static"])
 
 
 @pytest.fixture
@@ -50,7 +52,8 @@ def copy_of(case):
         (32, 7168),
     ],
 )
-def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden, op, form):
+@both_configs
+def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden, op, form, config):
     def run(case, **options):
         if op == "pre":
             return case.pre(form, **options)
@@ -59,8 +62,10 @@ def test_only_the_mixes_come_late_and_their_inputs_are_kept(late, tokens, hidden
     case = make_case(tokens, hidden)
     expected = run(copy_of(case))
     late.stall()
-    got = run(copy_of(case), side_stream=late.stream)
-    assert _C.mhc_last_plan() == ("reduce forked" if form == "own" else "splitk forked")
+    got = run(copy_of(case), side_stream=late.stream, config=config)
+    repeats_post = config.static_inputs and op == "post_pre" and tokens <= 32
+    carried = "post forked" if repeats_post else "splitk forked"
+    assert _C.mhc_last_plan() == ("reduce forked" if form == "own" else carried)
     at_once = got.layer_input.clone()
     # These would be given the memory of the copy and of the workspace, were it free.
     sizes = [*(tensor.nbytes // 4 for tensor in vars(case).values()), tokens * 800]
@@ -94,10 +99,10 @@ def test_a_sublayer_may_overwrite_all_but_the_new_residual(late, tokens, op, for
         assert_same_bits(getattr(got, name), getattr(expected, name))
 
 
-def run_chain(case, form, length, side_stream, join):
+def run_chain(case, form, length, side_stream, join, **options):
     """Each boundary makes a new residual."""
     for _ in range(length):
-        new = case.post_pre(form, side_stream=side_stream)
+        new = case.post_pre(form, side_stream=side_stream, **options)
         case = replace(case, x=new.layer_input.tanh(), residual=new.residual, pre_mix=new.pre_mix)
         case = replace(case, post_mix=new.post_mix, comb_mix=new.comb_mix)
         join()
@@ -107,11 +112,12 @@ def run_chain(case, form, length, side_stream, join):
 @pytest.mark.gpu
 @pytest.mark.emulate
 @every_mix
-def test_a_call_that_is_given_the_mixes_joins_for_itself(late, form):
+@both_configs
+def test_a_call_that_is_given_the_mixes_joins_for_itself(late, form, config):
     case = make_case(3, 128)
     expected = run_chain(case, form, 3, None, lambda: None)
     late.stall()
-    assert_same_bits(run_chain(case, form, 3, late.stream, lambda: None), expected)
+    assert_same_bits(run_chain(case, form, 3, late.stream, lambda: None, config=config), expected)
 
 
 @pytest.mark.gpu
@@ -179,7 +185,8 @@ def test_memory_does_not_grow_with_the_boundaries(form, tokens, in_a_graph):
 @pytest.mark.emulate
 @pytest.mark.sanitize
 @pytest.mark.parametrize("op", ["a first layer", "three streams"])
-def test_a_call_that_is_not_sliced_forks_too(late, op):
+@both_configs
+def test_a_call_that_is_not_fusable_forks_too(late, op, config):
     case = make_case(5, 1088, n=4 if op == "a first layer" else 3)
 
     def run(**options):
@@ -191,8 +198,9 @@ def test_a_call_that_is_not_sliced_forks_too(late, op):
 
     expected = run()
     late.stall()
-    got = run(side_stream=late.stream)
-    assert _C.mhc_last_plan() == ("splitk" if op == "three streams" else "reduce") + " forked"
+    got = run(side_stream=late.stream, config=config)
+    forks_gemm = op == "three streams" or config.static_inputs
+    assert _C.mhc_last_plan() == ("splitk forked" if forks_gemm else "reduce forked")
     spoilers = [torch.full_like(tensor, torch.nan) for tensor in (*vars(case).values(),) * 2]
     late.join()
     del spoilers
@@ -215,6 +223,25 @@ def test_which_calls_fork(late, form, tokens, plan):
     make_case(tokens, 128).post_pre(form, side_stream=late.stream)
     late.join()
     assert _C.mhc_last_plan() == plan
+
+
+@pytest.mark.gpu
+@pytest.mark.emulate
+@pytest.mark.parametrize(
+    ("form", "tokens", "plan"),
+    [("carried", 1, "post forked"), ("first", 32, "post forked"), ("carried", 33, "splitk forked")],
+)
+def test_static_inputs_are_held_until_a_later_call_joins(late, form, tokens, plan):
+    case = make_case(tokens, 128)
+    given = copy_of(case)
+    new = given.post_pre(form, side_stream=late.stream, config=STATIC)
+    assert _C.mhc_last_plan() == plan
+    inputs = [weakref.ref(tensor) for tensor in given.post_args]
+    del given
+    assert [tensor() is not None for tensor in inputs] == [plan == "post forked"] * 4
+    late.join()
+    mhc.post(case.x, case.residual, new.post_mix, new.comb_mix)
+    assert not any(tensor() is not None for tensor in inputs)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def test_the_benchmark_flag_needs_a_gpu(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_the_self_check_reaches_every_kernel_and_prints_the_chain():
     output = python("-m", "slotmap", "--bench")
-    kernels = ["splitk", "backward", "reduce forked", "splitk forked"]
+    kernels = ["splitk", "backward", "reduce forked", "splitk forked", "post forked"]
     for name in kernels + ["sm90_fused"] * has_hopper():
         assert f", {name}: ok" in output
     assert "| V4.1, 5120 | side" in output

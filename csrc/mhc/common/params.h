@@ -48,6 +48,7 @@ struct Weights {
   X(bool,  static_weights)    \
   X(bool,  shares_gpu)        \
   X(bool,  rms_eps_outside)   \
+  X(bool,  static_inputs)     \
   X(float, post_eps)          \
   X(bool,  transpose_comb)    \
   X(float, softmax_eps)       \

@@ -67,8 +67,11 @@ void keep_for_side(const Call& call, const Tensor& workspace, Side work, const S
     }
   };
   keep({"scale", "base", "new_pre_mix", "new_post_mix", "new_comb_mix", "stats"});
-  if (work == Side::kGemmAndReduce)
-    keep({"fn", call.params.x ? Id("new_residual") : Id("residual")});
+  if (work == Side::kPostGemmAndReduce) keep({"fn", "x", "residual", "post_mix", "comb_mix"});
+  if (work == Side::kGemmAndReduce) {
+    const Id streams = call.params.x ? Id("new_residual") : Id("residual");
+    keep({"fn", call.params.projection_input ? Id("projection_input") : streams});
+  }
   hold_until_joined(std::move(held), on, side);
 }
 

@@ -160,6 +160,7 @@ class Producer : GemmCta<T, kSteps> {
     __syncwarp();  // other lanes have copied the mixes
     const auto mixes = read_post_mixes<kTunedStreams>(given, given + kTunedStreams, p.comb_mix, 0);
     const auto policy = ptx::CachePolicy::evict_last_if(p.residual_stays_in_l2);
+    const bool stores = p.new_residual != nullptr;  // or another kernel does
     for_each_vector(token, [&](int at, bool exists) {
       std::array<Packed<T, kWidth>, kTunedStreams> streams;
 #pragma unroll
@@ -169,7 +170,7 @@ class Producer : GemmCta<T, kSteps> {
       for (int j = 0; j < kTunedStreams; ++j) {
         T* const out = first_vector(p.new_residual, token * kTunedStreams + j) + at;
         store(staged + j * kRows + at, streams[j]);
-        if (exists) store(out, streams[j], policy);
+        if (exists & stores) store(out, streams[j], policy);
       }
     });
   }

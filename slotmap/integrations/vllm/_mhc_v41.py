@@ -5,6 +5,7 @@ A `stream` is vLLM's offer of one for the mixes, which vLLM joins before it read
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from torch.cuda import Stream
 from slotmap import mhc
 from slotmap.integrations.vllm import _side_stream
 from slotmap.integrations.vllm._mhc_v4 import Tensors, make_config, post
+
+# vLLM's own kernel reads a boundary's inputs on its side stream too, so nothing overwrites them.
+_make_config = partial(make_config, static_inputs=True)
 
 
 def _carried(pre_mix: Tensor | None) -> Tensor | str:
@@ -65,7 +69,7 @@ def pre_delayed(
     layer_input: Tensor | None = None,
 ) -> Tensors:
     """`x` is the projection's input. A `layer_input` comes ready from a fused all-reduce."""
-    config = make_config(
+    config = _make_config(
         rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
     )
     weights = fn, hc_scale, hc_base
@@ -107,7 +111,7 @@ def post_pre_delayed(
     *,
     stream: Stream | None = None,
 ) -> Tensors:
-    config = make_config(
+    config = _make_config(
         rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
     )
     inputs = x, residual, post_layer_mix, comb_res_mix, fn, hc_scale, hc_base
@@ -146,7 +150,7 @@ def coefficients(
         _side_stream.choose(residual, stream),
         residual,
         (fn, hc_scale, hc_base),
-        make_config(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat),
+        _make_config(rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat),
     )
 
 
