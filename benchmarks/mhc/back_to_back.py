@@ -37,7 +37,7 @@ def cell_sections(tokens: Sequence[int]) -> Sections:
     return {
         "grid": (
             [(op, h, t) for h in HIDDEN for t in tokens for op in (*BOUNDARY_OPS, "post")],
-            ("static", "default", "portable", "vllm"),
+            ("static", "default", "splitk", "vllm"),
         ),
         "post_collapse": ([("post_collapse", 5120, t) for t in tokens if t <= 48], ("default",)),
         "others": (
@@ -146,7 +146,7 @@ def main() -> None:
             rows = time_cells(cells, field("default", "vllm"), is_eager=True)
         elif section == "scratch":
             shapes = itertools.product((1280, 8192), (8, 1000, 16384))
-            rows = (measure_scratch(everyone["portable"], *shape) for shape in shapes)
+            rows = (measure_scratch(everyone["splitk"], *shape) for shape in shapes)
         else:
             rows = time_cells(sections[section][0], field(*sections[section][1]))
         results[section] = list(rows)

@@ -116,7 +116,7 @@ class Static(Contender):
     config = mhc.Config(static_weights=True)
 
 
-class Portable(Static):
+class SplitK(Static):
     """The plans of csrc/mhc/plan.cpp that an A100 or a Blackwell takes."""
 
     @contextlib.contextmanager
@@ -201,7 +201,7 @@ def contenders() -> dict[str, Contender]:
     found = {
         "static": Static(),
         "default": Contender(),
-        "portable": Portable(),
+        "splitk": SplitK(),
         "eager_torch": EagerTorch(),
         "compiled_torch": CompiledTorch(),
     }

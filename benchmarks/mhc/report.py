@@ -19,7 +19,7 @@ TITLES = {
     "hidden": "H",
     "static": "slotmap, static weights",
     "default": "slotmap",
-    "portable": "without the Hopper kernel",
+    "splitk": "without the Hopper kernel",
     "vllm": "vLLM",
     "liger": "Liger",
     "compiled_torch": "torch.compile",
@@ -29,7 +29,7 @@ SECTIONS = {
     "post_collapse": "`post_collapse`, in µs",
     "eager": "Eager calls, in µs of wall time",
     "others": "Beside Liger and torch, in µs",
-    "scratch": "Scratch memory of the portable `coefficients`, in bytes",
+    "scratch": "Scratch memory of split-K's `coefficients`, in bytes",
 }
 
 
@@ -71,14 +71,14 @@ def grid_tables(results: Results) -> Iterator[tuple[str, str]]:
 
     lines = [
         over_vllm(name, *how)
-        for name in ("static", "default", "portable")
+        for name in ("static", "default", "splitk")
         for how in (("mean", geometric_mean), ("worst", min))
         if "vllm" in grid[0]
     ]
     lines.append(across("share of the bandwidth", lambda r: geometric_mean(map(floor_share, r))))
     yield "Speed-up over vLLM, by token count", table(["", *counts], lines)
 
-    for name in ("static", "default", "portable", "vllm"):
+    for name in ("static", "default", "splitk", "vllm"):
         by_case: dict[tuple[str, int], list[str]] = {}
         for row in sorted(grid, key=lambda row: list(VECTORS).index(row["op"])):
             if name in row and (row["op"] != "post" or name in ("default", "vllm")):

@@ -19,7 +19,7 @@ from benchmarks.mhc.contenders import BOUNDARY_OPS, Activations, Contender, Weig
 from benchmarks.timing import machine
 
 THREADS = 4
-# Hidden size and tokens: for the portable kernels, the Hopper kernel, and the general ones.
+# Hidden size and tokens: for split-K, the Hopper kernel, and the general ones.
 SHAPES = ((4096, 1), (5120, 33), (7168, 130), (4096, 300), (2816, 260), (1000, 70))
 
 

@@ -2,7 +2,7 @@
 
 from benchmarks.mhc.report import plot, report
 
-CELL = {"hidden": 1000, "tokens": 100, "static": 1.0, "default": 2.0, "portable": 4.0}
+CELL = {"hidden": 1000, "tokens": 100, "static": 1.0, "default": 2.0, "splitk": 4.0}
 RESULTS = {
     "machine": {"gpu": "H100", "vllm": "0.35.0"},
     "floors": {"bytes_per_us": 4e6, "tiny_kernel_us": 1.0},

@@ -28,7 +28,7 @@ OTHER_VALUES = {
     "comb_max": [None, 0.5],
 }
 # And values that choose among kernels, and must change nothing.
-HINTS = {"static_weights": [True], "shares_gpu": [False, True]}
+HINTS = {"static_weights": [True], "shares_gpu": [False, True], "static_inputs": [True]}
 
 
 def cases(values):
