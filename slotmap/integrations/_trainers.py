@@ -1,0 +1,80 @@
+"""What any trainer's `patch` needs to judge a module, take it over, or refuse the model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slotmap.integrations.transformers._families import MODEL_TYPES
+
+# The files that define hyper-connections, by the package whose `patch` serves them.
+SOURCES = {
+    "megatron": {"megatron.core.transformer.hyper_connection"},
+    "transformers": {f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES},
+}
+_TOLERANCE = 1e-4  # in relative L2 norm
+_MIXED: dict[tuple[type, type], type] = {}
+
+Draw = Callable[..., Tensor]  # makes a random tensor of the given sizes, which needs a gradient
+
+
+def is_from(trainer: str, module: nn.Module) -> bool:
+    return any(cls.__module__ in SOURCES[trainer] for cls in type(module).__mro__)
+
+
+def unknown_model(trainer: str, model: nn.Module) -> ValueError:
+    """The error for a model without that trainer's mHC. It names the right `patch`, if any."""
+    others = (name for name in SOURCES if any(is_from(name, m) for m in model.modules()))
+    advice = "".join(f". Use slotmap.integrations.{n}.patch" for n in others if n != trainer)
+    got = type(model).__name__
+    return ValueError(
+        f"patch: model must have the hyper-connections of {trainer}, got a {got}{advice}"
+    )
+
+
+def mixed(mixin: type, cls: type) -> Any:
+    """`cls` with the methods of `mixin`. Trainers look a class up by its names, so they stay."""
+    if (mixin, cls) not in _MIXED:
+        names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+        _MIXED[mixin, cls] = type(cls.__name__, (mixin, cls), names)
+    return _MIXED[mixin, cls]
+
+
+def find_disagreement(
+    run: Callable[[Any, Draw], Sequence[Tensor]], theirs: Any, ours: Any
+) -> str | None:
+    """Why `run(theirs, draw)` and `run(ours, draw)` differ, in a result or a gradient, if they do.
+
+    Both run eagerly, in fp32 on the CPU, and leave the trainer's random numbers alone.
+    """
+    try:
+        pairs = list(zip(_evaluate(run, theirs), _evaluate(run, ours), strict=True))
+        if all(a.shape == b.shape and (a - b).norm() <= _TOLERANCE * a.norm() for a, b in pairs):
+            return None
+    except Exception as error:  # a fork may raise anything
+        return f"the numerical check raised {error!r}"
+    return "the numerical check found other maths than ours"
+
+
+def _evaluate(run: Callable[[Any, Draw], Sequence[Tensor]], subject: Any) -> list[Tensor]:
+    generator, inputs = torch.Generator().manual_seed(0), []
+
+    def random(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=generator, dtype=torch.float32)
+
+    def draw(*sizes: int) -> Tensor:
+        inputs.append(random(*sizes).requires_grad_())
+        return inputs[-1]
+
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        results = run(subject, draw)
+        weights = [random(*result.shape) for result in results]
+        return [*results, *torch.autograd.grad(results, inputs, weights, materialize_grads=True)]

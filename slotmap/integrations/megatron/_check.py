@@ -1,0 +1,81 @@
+"""Judges Megatron's modules by their numbers, since a fork's version says nothing of them.
+
+Each function returns the reason to leave a module as it is, or None.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slotmap.integrations._coverage import POST, PRE, Part
+from slotmap.integrations._trainers import Draw, find_disagreement, mixed
+from slotmap.integrations.megatron._connection import Connection
+from slotmap.integrations.megatron._heads import Head, contract, their_contract
+
+_PARAMETERS = {"mapping_proj.weight", "alpha_pre", "alpha_post", "alpha_res", "bias"}
+_MAGNITUDES = 30.0, 1.0, 1e-3, 1e-6  # of the tokens: the small ones show where an epsilon goes
+
+
+def judge_connection(module: nn.Module) -> str | None:
+    cls = type(module)
+    if any(callable(getattr(cls, name, None)) for name in vars(module)):
+        return "a method is replaced on the instance"
+    if {name for name, _ in module.named_parameters()} != _PARAMETERS:
+        return "the parameters are not those that we know"
+    return find_disagreement(partial(_run_connection, module), cls, mixed(Connection, cls))
+
+
+def judge_head(module: nn.Module, mixin: type[Head]) -> str | None:
+    if not hasattr(module, "hc_head_fn"):
+        return "a plain mean ends the streams"
+    theirs = their_contract(getattr(type(module), mixin.method, None))
+    if theirs is None or mixin.method in vars(module):
+        return f"{mixin.method} is wrapped or replaced"
+    return find_disagreement(partial(_run_head, module.config), theirs, contract)
+
+
+def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
+    """Runs a copy with large random gates: the real weights may be fresh, sharded or absent."""
+    n, hidden = module.n, module.hidden_size
+    copy = _blank(cls)
+    vars(copy).update(vars(module) | vars(copy))
+    copy._slotmap_pre, copy._slotmap_post = Part(PRE), Part(POST)
+    copy.mapping_proj = _blank(nn.Linear)
+    copy.mapping_proj.weight = draw(n * (n + 2), n * hidden) / (n * hidden) ** 0.5
+    copy.mapping_proj.bias, copy.bias = None, draw(n * (n + 2))
+    copy.alpha_pre, copy.alpha_post, copy.alpha_res = (1 + draw(3) / 4).split(1)
+
+    streams, x, bias = _tokens(draw, n * hidden), _tokens(draw, hidden), draw(hidden)
+    results: list[Tensor] = []
+    for checkpoint in None, lambda function, *args: function(*args):
+        layer_input, comb, post, residual = copy(
+            streams, return_residual=True, checkpoint_fn=checkpoint
+        )
+        written = copy.fused_h_res_h_post_bda(
+            comb, residual, post, (x, bias), 0.0, True, False, checkpoint_fn=checkpoint
+        )
+        results += layer_input / _magnitudes(), comb, post, written
+    return results
+
+
+def _run_head(config: Any, function: Any, draw: Draw) -> list[Tensor]:
+    n = config.mhc_num_residual_streams
+    width = n * config.hidden_size
+    weights = draw(n, width) / width**0.5, draw(n), 1 + draw(1) / 4
+    return [function(_tokens(draw, width), *weights, n, config.layernorm_epsilon) / _magnitudes()]
+
+
+def _blank(cls: Any) -> Any:
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    return module
+
+
+def _magnitudes() -> Tensor:
+    return torch.tensor(_MAGNITUDES, dtype=torch.float32).view(-1, 1, 1)
+
+
+def _tokens(draw: Draw, width: int) -> Tensor:
+    return draw(len(_MAGNITUDES), 2, width) * _magnitudes()
