@@ -8,6 +8,7 @@ DEMO := .venv/demo
 TEST := .venv/test
 TOOLS := .venv/tools
 RELEASE := .venv/release
+MEGATRON := .venv/megatron
 # A folder for each list of architectures, so that a change of list discards nothing.
 BUILD := build/cuda$(shell echo "$$TORCH_CUDA_ARCH_LIST" | tr -cd '[:alnum:]')
 
@@ -24,7 +25,7 @@ UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
 # Prints the requirements that pyproject.toml lists under the keys that follow.
 REQUIREMENTS = $(TEST)/bin/python .ci/requirements.py
 
-.PHONY: demo build test lint test-emulated test-asan wheels
+.PHONY: demo build test test-megatron lint test-emulated test-asan wheels
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -37,6 +38,12 @@ build: $(TEST)/editable
 # Tests that share a GPU would disturb each other, so there they run one at a time.
 test: build $(TEST)/installed
 	$(if $(wildcard /dev/nvidiactl /dev/dxg),$(PYTEST),$(PYTEST_ON_EVERY_CORE)) $(PYTEST_ARGS)
+
+# Megatron compiles a small extension of its own, with Ninja.
+test-megatron: export PATH := $(CURDIR)/$(TEST)/bin:$(PATH)
+test-megatron: build $(MEGATRON)/installed
+	PYTHONPATH=$(CURDIR)/$(MEGATRON) TORCH_EXTENSIONS_DIR=$(CURDIR)/build/megatron \
+		CUDA_VISIBLE_DEVICES= $(PYTEST_ON_EVERY_CORE) tests/integrations/megatron $(PYTEST_ARGS)
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
@@ -91,6 +98,13 @@ $(TEST)/editable: pyproject.toml slotmap/__init__.py $(TEST)/created
 		$(TEST)/bin/pip install --target $(TOOLS) --requirement $@.txt && \
 		cp $@.txt $(TOOLS)/installed.txt; }
 	$(WITH_TOOLS) $(TEST)/bin/pip install --no-build-isolation --no-deps --editable .
+	touch $@
+
+# Apart from the other tests, which must not find Triton. Megatron asks for Python 3.12, and its
+# tests supply the little that it uses of it.
+$(MEGATRON)/installed: $(TEST)/installed
+	$(TEST)/bin/pip install --target $(MEGATRON) --upgrade --no-deps --ignore-requires-python \
+		megatron-core==0.21.0 triton==3.9.0
 	touch $@
 
 $(RELEASE)/installed:
