@@ -23,14 +23,11 @@ def is_from(trainer: str, module: nn.Module) -> bool:
     return any(cls.__module__ in SOURCES[trainer] for cls in type(module).__mro__)
 
 
-def unknown_model(trainer: str, model: nn.Module) -> ValueError:
+def unknown_model(trainer: str, wanted: str, model: nn.Module) -> ValueError:
     """The error for a model without that trainer's mHC. It names the right `patch`, if any."""
     others = (name for name in SOURCES if any(is_from(name, m) for m in model.modules()))
     advice = "".join(f". Use slotmap.integrations.{n}.patch" for n in others if n != trainer)
-    got = type(model).__name__
-    return ValueError(
-        f"patch: model must have the hyper-connections of {trainer}, got a {got}{advice}"
-    )
+    return ValueError(f"patch: model must be {wanted}, got a {type(model).__name__}{advice}")
 
 
 def mixed(mixin: type, cls: type) -> Any:

@@ -50,7 +50,7 @@ def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
     streams, x, bias = _tokens(draw, n * hidden), _tokens(draw, hidden), draw(hidden)
     results: list[Tensor] = []
     for checkpoint in None, lambda function, *args: function(*args):
-        layer_input, comb, post, residual = copy(
+        layer_input, comb, post, residual = copy.forward(
             streams, return_residual=True, checkpoint_fn=checkpoint
         )
         written = copy.fused_h_res_h_post_bda(

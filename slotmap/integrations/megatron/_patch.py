@@ -28,7 +28,7 @@ def patch(model: _Model) -> _Model:
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     roots = [module for module in model.modules() if _is_model_with_mhc(module)]
     if not roots:
-        raise unknown_model("megatron", model)
+        raise unknown_model("megatron", "a Megatron HybridModel or GPTModel with mHC", model)
     verdicts = {root: _judge(root) for root in roots if not hasattr(root, "_slotmap_coverage")}
     for root, (connections, heads) in verdicts.items():
         _take_over(root, connections, heads)

@@ -63,7 +63,6 @@ def passing_for_gpu_tensors():
 @contextmanager
 def model_parallel(**sizes):
     parallel_state.initialize_model_parallel(**sizes)
-    try:
-        yield
-    finally:
-        parallel_state.destroy_model_parallel()
+    yield
+    torch.distributed.barrier()  # or one rank may close its groups while the other still uses them
+    parallel_state.destroy_model_parallel()

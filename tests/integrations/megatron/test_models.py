@@ -69,6 +69,15 @@ def test_the_constants_are_the_models(settings):
     assert_same(step(patched), step(stock))
 
 
+def test_autocast_keeps_fp32_streams_around_narrow_sublayers():
+    stock, patched = twins(drafting)
+    exact = run(stock)
+    with torch.autocast("cpu", torch.bfloat16), counting() as calls:
+        ours, theirs = run(patched), run(stock)
+    assert calls["post"] == 6
+    assert (ours - exact).norm() <= 1.05 * (theirs - exact).norm()
+
+
 def test_evaluation_fuses_what_dropout_would_not():
     stock, patched = (model.eval() for model in twins(hybrid, hidden_dropout=0.25))
     with torch.inference_mode(), counting() as calls:
