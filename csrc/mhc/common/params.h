@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string_view>
 #include <type_traits>
 
 #include "runtime/common.h"
@@ -59,8 +60,9 @@ struct Weights {
 // tensor. Its pointer below, its offset in a pass, its checks, its allocation, and what Python
 // knows of it all follow from that row.
 //
-// void* is in the residual's dtype, and float* is fp32. In a shape, t is the tokens, n the streams,
-// H the hidden size, K and M the columns and rows of `fn`, P the kinds of mix and S the statistics.
+// void* is an activation, in the dtype that Params::dtype_of() gives, and float* is fp32. In a
+// shape, t is the tokens, n the streams, H the hidden size, K and M the columns and rows of `fn`,
+// P the kinds of mix and S the statistics.
 #define SLOTMAP_MHC_TENSORS(X)                                                                  \
   X(void*,   residual,         kArgument, "tnH") /* or "tH", if is_broadcast */                 \
   /* Post: new_residual[j] = post_mix[j] * x + sum_i comb_mix[i, j] * residual[i].           */ \
@@ -105,7 +107,9 @@ struct Params : Tensors {
   int num_streams, hidden;
   int projection_size;  // K
   int num_mixes;        // n * (n + 2); 2n without a comb; n for mhc.head
-  DType dtype;          // of the activations
+  DType dtype;          // of the residual
+  // Always set. Each is `dtype`, unless that is fp32: then it may also be bf16 or fp16.
+  DType x_dtype, layer_input_dtype;
   bool is_broadcast;
   bool residual_stays_in_l2;  // see tuning.h
   Collapse collapse;
@@ -115,6 +119,11 @@ struct Params : Tensors {
   SLOTMAP_HOST_DEVICE bool makes_comb() const { return num_mixes > 2 * num_streams; }
   SLOTMAP_HOST_DEVICE int num_kinds() const { return 1 + makes_post() + makes_comb(); }
   SLOTMAP_HOST_DEVICE int num_stats() const { return kFirstMixStat + num_mixes; }
+
+  // Of an activation, and of its gradient.
+  DType dtype_of(std::string_view name) const {
+    return name == "x" ? x_dtype : name == "layer_input" ? layer_input_dtype : dtype;
+  }
 
   // Of a letter in a shape, other than t.
   int dim_size(char dim) const {
@@ -148,23 +157,23 @@ struct Params : Tensors {
     Params pass = *this;
     pass.num_tokens = std::min(num_tokens - first, most);
     if (first == 0) return pass;
-#define SLOTMAP_SKIP(Type, name, role, dims) pass.name = skip_tokens(name, dims, first);
+#define SLOTMAP_SKIP(Type, name, role, dims) pass.name = skip_tokens(name, #name, dims, first);
     SLOTMAP_MHC_TENSORS(SLOTMAP_SKIP)
 #undef SLOTMAP_SKIP
-    if (is_broadcast) pass.residual = skip_tokens(residual, "tH", first);
+    if (is_broadcast) pass.residual = skip_tokens(residual, "residual", "tH", first);
     return pass;
   }
 
  private:
-  static Weights skip_tokens(Weights weights, const char*, int64_t) { return weights; }
+  static Weights skip_tokens(Weights weights, const char*, const char*, int64_t) { return weights; }
 
   template <class T>
-  T* skip_tokens(T* data, const char* dims, int64_t tokens) const {
+  T* skip_tokens(T* data, const char* name, const char* dims, int64_t tokens) const {
     if (!data) return nullptr;
     int64_t elements = 1;
     for (; *dims; ++dims) elements *= *dims == 't' ? tokens : dim_size(*dims);
     if constexpr (std::is_void_v<T>) {
-      return static_cast<char*>(data) + elements * size_of(dtype);
+      return static_cast<char*>(data) + elements * size_of(dtype_of(name));
     } else {
       return data + elements;
     }

@@ -109,7 +109,7 @@ void Call::read_residual(py::handle object) {
   params.num_streams = residual.size(-2);
   params.hidden = residual.size(-1);
   params.num_tokens = residual.numel() / (params.num_streams * params.hidden);
-  params.dtype = residual.dtype();
+  params.dtype = params.x_dtype = params.layer_input_dtype = residual.dtype();
 }
 
 void Call::read_projection(py::handle projection_input, py::handle fn_object) {
@@ -155,7 +155,7 @@ Tensor Call::read_any_shape(Id id, py::handle object) const {
   if (id->kind == Kind::kWeight) {
     tensor.require_dtype(kFloats);
   } else {
-    tensor.require_dtype({id->kind == Kind::kFp32 ? DType::kFloat32 : params.dtype});
+    tensor.require_dtype({dtype_of(id)});
   }
   tensor.require_device(tensors["residual"].device());
   return tensor;
@@ -174,9 +174,12 @@ void Call::make_results() {
   for (int index = 0; index < kNumOperands; ++index) {
     const Id id = index;
     if (!makes[id] || tensors[id]) continue;
-    tensors[id] =
-        allocator.make(shape_of(id), id->kind == Kind::kFp32 ? DType::kFloat32 : params.dtype);
+    tensors[id] = allocator.make(shape_of(id), dtype_of(id));
   }
+}
+
+DType Call::dtype_of(Id id) const {
+  return id->kind == Kind::kFp32 ? DType::kFloat32 : params.dtype_of(id->name);
 }
 
 Shape Call::shape_of(Id id) const {

@@ -63,6 +63,7 @@ class Call {
   void read_projection(py::handle projection_input, py::handle fn);
   Collapse choose_collapse(py::handle pre_mix) const;
   Tensor read_any_shape(Id id, py::handle object) const;
+  DType dtype_of(Id id) const;  // of any but a weight
   Shape shape_of(Id id) const;
 
   const char* op_;

@@ -11,7 +11,7 @@
 namespace slotmap::mhc {
 
 enum class Kind {
-  kActivation,  // in the residual's dtype
+  kActivation,  // in the dtype that Params::dtype_of() gives
   kFp32,
   kWeight,  // in fp32, bf16 or fp16
 };
