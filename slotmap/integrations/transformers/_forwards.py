@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from slotmap import mhc
+from slotmap.integrations._relay import Relay, current_relay
 from slotmap.integrations.transformers._boundaries import (
     Entry,
     boundary_weights,
@@ -18,18 +19,13 @@ from slotmap.integrations.transformers._boundaries import (
     leave,
 )
 from slotmap.integrations.transformers._families import Family
-from slotmap.integrations.transformers._relay import (
-    Relay,
-    current_relay,
-    run_with_relay,
-    successor_to_start,
-)
+from slotmap.integrations.transformers._relay import relay_for, successor_to_start
 from slotmap.integrations.transformers._report import step_back
 
 
 def model_forward(family: Family, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if family.model.is_intact():
-        return run_with_relay(family.model.cls.forward, model, *args, **kwargs)
+        return relay_for(model, kwargs).run(family.model.cls.forward, model, *args, **kwargs)
     step_back(model, f"decoders run as they are, since {type(model).__name__}.forward is replaced")
     return family.model.cls.forward(model, *args, **kwargs)
 
@@ -90,6 +86,6 @@ def _end_layer(family: Family, layer: Any, x: Tensor, entry: Entry, relay: Relay
         weights = boundary_weights(family, successor.attn_hc, successor.input_layernorm, x.device)
         if weights is not None:
             entry = cross_fused(family, x, entry, weights)
-            relay.hand(successor, entry)
+            relay.hand(successor, entry.residual, entry)
             return entry.residual
     return leave(family, x, entry)

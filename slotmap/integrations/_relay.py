@@ -1,0 +1,61 @@
+"""Lets a post step also do the next pre step, as one `mhc.post_pre`, and hand over its results.
+
+The residual that it returns has the right values. But the gradient of the next mixes no longer
+passes through that tensor, and a change to it would come too late. So each trainer's patch joins
+two steps only inside the trainer's own loop, and only if nothing else sees what passes between.
+"""
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+
+class Relay:
+    """Lasts for one forward pass of one model, in which the modules of `order` run in turn."""
+
+    def __init__(self, order: Iterable[Any], obstacle: str | None = None) -> None:
+        modules = list(order)
+        self.successors = dict.fromkeys(modules) | dict(pairwise(modules))  # None for the last
+        self.obstacle = obstacle  # the reason to join none of them in this pass, if there is one
+        self._handed: tuple[Any, Tensor, Any] | None = None
+
+    def hand(self, successor: Any, residual: Tensor, results: Any) -> None:
+        self._handed = successor, residual, results
+
+    def take(self, module: Any, residual: Tensor) -> Any:
+        """The results that were made for this module from this very tensor, or else None."""
+        if self._handed is None:  # Dynamo allows no assignment inside a checkpoint
+            return None
+        (successor, source, results), self._handed = self._handed, None
+        return results if successor is module and source is residual else None
+
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward`, in which this is the `current_relay`."""
+        if is_dynamo_compiling():
+            try:
+                _TRACED_RELAYS.append(self)
+                return forward(*args, **kwargs)
+            finally:
+                _TRACED_RELAYS.pop()
+        token = _RELAY.set(self)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _RELAY.reset(token)
+
+
+_RELAY: ContextVar[Relay | None] = ContextVar("slotmap_relay", default=None)
+# Dynamo cannot trace a ContextVar. It compiles a `try` block whole or not at all, so this list is
+# filled only in the trace of a model without graph breaks, and is empty whenever code runs.
+_TRACED_RELAYS: list[Relay] = []
+
+
+def current_relay() -> Relay | None:
+    """None outside a model's forward pass, as when the backward pass repeats a checkpoint."""
+    if is_dynamo_compiling():
+        return _TRACED_RELAYS[-1] if _TRACED_RELAYS else None
+    return _RELAY.get()
