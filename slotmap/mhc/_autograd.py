@@ -32,12 +32,12 @@ class EagerCall(torch.autograd.Function):
         saves_stats = "fn" in call and _eager.runs_kernels(call["residual"])
         results = _eager.run_eager(op, arguments, config, saves_stats=saves_stats)
         _keep(ctx, op, call, results[-1] if saves_stats else None)
+        ctx.results = OPS[op].results
         return results[: len(OPS[op].results)]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        op = OPS[ctx.op]
-        return _gradients(ctx, op.results, grads, ("op", "config", *op.arguments))
+        return _gradients(ctx, ctx.results, grads, ("op", "config", *OPS[ctx.op].arguments))
 
 
 def save(op: str, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -69,6 +69,7 @@ def _gradients(
     op, (stats, *tensors) = ctx.op, ctx.saved_tensors
     call = ctx.call | dict(zip(ctx.tensor_names, tensors, strict=True))
     given = {name: grad for name, grad in zip(results, grads, strict=True) if grad is not None}
+    handed = None if "x" in call else given.pop("new_residual", None)  # see _seam.py
     needs = dict(zip(inputs, ctx.needs_input_grad, strict=False))
     reached = sources(call, given)
     # `needs` lacks the trailing arguments that the dispatcher dropped.
@@ -82,9 +83,16 @@ def _gradients(
         found = _differentiate_reference(op, call, in_order, flags, create_graph=True)
     elif is_watching() or not are_plain((*grads, *tensors)) or call["residual"].is_meta:
         found = BACKWARD_OPS[op](in_order, flags, stats, *spell(op, call))
+    elif handed is not None and stats is not None:
+        arguments = tuple(call[name] for name in OPS[op].arguments)
+        native, in_order, handed = _eager.NATIVE["pre_with_residual"], [handed, *in_order], None
+        found = native.backward(arguments, pack(call["config"]), stats, in_order, flags)
     else:
         found = _run_eager(op, call, stats, in_order, flags)
-    return tuple(map(dict(zip(wanted, found, strict=True)).get, needs))
+    made = dict(zip(wanted, found, strict=True))
+    if handed is not None:
+        made["residual"] = made["residual"] + handed if made else handed
+    return tuple(map(made.get, needs))
 
 
 def _differentiate_reference(

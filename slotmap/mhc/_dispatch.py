@@ -29,6 +29,7 @@ def dispatch(
     config: Config = DEFAULT_CONFIG,
     out: Tensor | None = None,
     side_stream: Any = None,
+    differentiable: type[EagerCall] = EagerCall,
 ) -> tuple[Any, ...]:
     """Runs a call of `mhc.<op>`. Every eager call pays for each line here: measure a new one."""
     if not isinstance(config, Config):
@@ -48,7 +49,7 @@ def dispatch(
         if not (is_grad_enabled() and any_requires_grad(arguments)):
             return run_eager(op, arguments, config, out, side_stream)
         if out is None and side_stream is None:
-            return EagerCall.apply(op, config, *arguments)
+            return differentiable.apply(op, config, *arguments)
     call = dict(zip(OPS[op].arguments, arguments, strict=True))
     return _run_op(op, call, config, out, side_stream)
 

@@ -10,7 +10,15 @@ from slotmap import _C, reference
 from slotmap.mhc._config import Config, pack
 from slotmap.mhc._ops import OPS, Call
 
-NATIVE = {name: _C.MhcOp(name, op.arguments, op.results) for name, op in OPS.items()}
+
+def bind(extension: Any) -> dict[str, _C.MhcOp]:
+    """The extension's ops; and for its backward pass alone, a `pre` that hands the residual on."""
+    native = {name: extension.MhcOp(name, op.arguments, op.results) for name, op in OPS.items()}
+    arguments, results = OPS["pre"].arguments, ("new_residual", *OPS["pre"].results)
+    return native | {"pre_with_residual": extension.MhcOp("pre", arguments, results)}
+
+
+NATIVE = bind(_C)
 
 
 def runs_kernels(residual: Tensor) -> bool:

@@ -8,7 +8,6 @@ import torch
 
 from slotmap import _C
 from slotmap.mhc import _eager
-from slotmap.mhc._ops import OPS
 
 emulator = None
 if folder := os.environ.get("SLOTMAP_EMULATOR"):
@@ -20,8 +19,7 @@ GPU = torch.device("cpu" if emulator else "cuda")
 
 def emulate(monkeypatch):
     """Sends mHC calls on CPU tensors to the emulated kernels."""
-    for name, op in OPS.items():
-        monkeypatch.setitem(_eager.NATIVE, name, emulator.MhcOp(name, op.arguments, op.results))
+    monkeypatch.setattr(_eager, "NATIVE", _eager.bind(emulator))
     monkeypatch.setattr(_eager, "runs_kernels", lambda residual: True)
     for name in ("mhc_force_plan", "mhc_last_plan"):
         monkeypatch.setattr(_C, name, getattr(emulator, name))
