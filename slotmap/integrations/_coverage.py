@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 
 PRE, POST, HEAD = KINDS = "pre steps", "post steps", "heads"
+PAIR = "post-pre pairs"  # a post step and the next pre, as one call
 
 
 class Coverage:
@@ -22,7 +23,8 @@ class Coverage:
         """A forward hook. It logs only a line that differs from the last."""
         totals = Counter(part.kind for part in self._parts)
         counts = Counter((part.kind, part.left_since) for part in self._parts)
-        fused = ", ".join(f"{counts[kind, None]} of {totals[kind]} {kind}" for kind in KINDS)
+        kinds = (*KINDS, PAIR) if totals[PAIR] else KINDS
+        fused = ", ".join(f"{counts[kind, None]} of {totals[kind]} {kind}" for kind in kinds)
         left = (f"; left {n} {kind}, since {why}" for (kind, why), n in counts.items() if why)
         line = f"slotmap in {type(model).__name__}: fused {fused}{''.join(left)}"
         if line != self._logged:
