@@ -18,6 +18,8 @@ from tests.support.gloo import OVER_TOKENS, run_on_two_processes
 
 CONFIG = mhc.Config(0.1, 0.02, 0.003, 1.5, 2, 0.4)  # so that a constant that is dropped shows
 HIDDEN = 1024  # the narrowest that the tuned kernels take
+FORMS = {"V4": {}, "V4.1": {"pre_mix": "carried"}, "HY-V4": {"comb": False}}
+every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 class Block(nn.Module):
@@ -38,10 +40,12 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, hidden=HIDDEN, num_streams=4, **options):
+    def __init__(self, hidden=HIDDEN, num_streams=4, comb=True, **options):
         super().__init__()
         self.embedding = nn.Embedding(50, hidden)
-        self.blocks = nn.ModuleList(Block(hidden, num_streams, **options) for _ in range(2))
+        self.blocks = nn.ModuleList(
+            Block(hidden, num_streams, comb=comb, **options) for _ in range(2)
+        )
         self.head = mhc.HyperHead(hidden, num_streams, **options)
         self.gain = nn.Parameter(torch.rand(hidden) + 0.5)
 
@@ -56,10 +60,10 @@ def mixers(model):
     return [m for m in model.modules() if isinstance(m, mhc.HyperConnection | mhc.HyperHead)]
 
 
-def trained_model(device="cpu", num_streams=4):
+def trained_model(device="cpu", num_streams=4, **form):
     """One whose mixes depend on the tokens, and whose streams are far apart."""
-    model = Model(num_streams=num_streams, config=CONFIG)
-    for mixer in mixers(model):
+    model = Model(num_streams=num_streams, config=CONFIG, **form)
+    for mixer in filter(nn.Module.state_dict, mixers(model)):
         nn.init.uniform_(mixer.scale, 0.5, 1.5)
         nn.init.normal_(mixer.base)
     return model.to(device)
@@ -72,12 +76,18 @@ def make_ids(device="cpu", tokens=9):
 def textbook(model, ids):
     """The same model, as `pre`, a sublayer and `post` in turn."""
     residual = torch.stack([model.embedding(ids)] * model.head.num_streams, -2)
+    is_carried = model.head.pre_mix == "carried"
+    pre_mix = "first" if is_carried else "own"
     for block in model.blocks:
         for hc, sublayer, gain in zip(block.connections, block.sublayers, block.gains, strict=True):
+            weights = hc.fn, hc.scale, hc.base
             step = reference.pre(
-                residual, hc.fn, hc.scale, hc.base, norm_weight=gain, config=CONFIG
+                residual, *weights, pre_mix=pre_mix, norm_weight=gain, config=CONFIG
             )
             residual = reference.post(sublayer(step[0]), residual, step.post_mix, step.comb_mix)
+            pre_mix = step.pre_mix if is_carried else "own"
+    if is_carried:
+        return reference.collapse(residual, pre_mix, norm_weight=model.gain, config=CONFIG)
     weights = model.head.fn, model.head.scale, model.head.base
     return reference.head(residual, *weights, norm_weight=model.gain, config=CONFIG)
 
@@ -124,6 +134,38 @@ def test_results_and_gradients_are_the_textbooks(num_streams, mhc_device):
     assert_near(differentiate(model, model(ids)), exact(model, ids))
 
 
+@pytest.mark.parametrize("form", ["V4.1", "HY-V4"])
+def test_the_other_forms_are_the_textbooks(form, mhc_device):
+    model, ids = trained_model(mhc_device, **FORMS[form]), make_ids(mhc_device)
+    assert_near(differentiate(model, model(ids)), exact(model, ids))
+
+
+def test_each_form_has_its_own_parameters_and_streams():
+    def shapes(module):
+        return [list(parameter.shape) for parameter in module.parameters()]
+
+    plain = mhc.HyperConnection(8, comb=False)
+    assert shapes(plain) == [[8, 32], [2], [8]]
+    assert plain(torch.randn(5, 8))[3:] == (None,)
+    *_, pre_mix = streams = mhc.HyperConnection(8, pre_mix="carried")(torch.randn(5, 8))
+    assert (len(streams), pre_mix.shape) == (5, (5, 4))
+    head = mhc.HyperHead(8, pre_mix="carried")
+    head.reset_parameters()
+    assert shapes(head) == []
+
+
+@every_form
+def test_a_model_that_is_cut_into_stages_keeps_its_bits(form, device):
+    def finish(block, *state):
+        x, *streams = block(*state)
+        return None, mhc.post(x, *streams[:3]), *streams[3:]
+
+    model, ids = trained_model(device, **form), make_ids(device)
+    output = model(ids, finish)
+    assert torch.equal(output, model(ids))
+    assert_near(differentiate(model, output), exact(model, ids))
+
+
 def test_every_boundary_is_fused():
     program = torch.export.export(trained_model(), (make_ids(),))
     targets = [str(node.target).split(".") for node in program.graph.nodes]
@@ -133,9 +175,10 @@ def test_every_boundary_is_fused():
 
 @pytest.mark.parametrize("num_streams", [1, 2, 4, 8])
 @pytest.mark.parametrize("post_multiplier", [1.0, 2.0, 3.0])
-def test_a_fresh_model_is_nearly_a_plain_residual_network(num_streams, post_multiplier):
+@every_form
+def test_a_fresh_model_is_nearly_a_plain_residual_network(num_streams, post_multiplier, form):
     config, ids = mhc.Config(post_multiplier=post_multiplier), make_ids()
-    model = Model(num_streams=num_streams, config=config)
+    model = Model(num_streams=num_streams, config=config, **form)
     x = embedded = model.embedding(ids)
     state = (x,)
     for block in model.blocks:
@@ -161,8 +204,9 @@ def test_a_fresh_models_streams_come_apart_in_training():
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])
-def test_checkpointing(use_reentrant, device):
-    model, ids = trained_model(device), make_ids(device)
+@every_form
+def test_checkpointing(use_reentrant, form, device):
+    model, ids = trained_model(device, **form), make_ids(device)
     output = model(ids, lambda *call: checkpoint(*call, use_reentrant=use_reentrant))
     assert_near(differentiate(model, output), exact(model, ids))
 
@@ -273,6 +317,8 @@ def test_a_pickle_names_the_public_module():
 def test_repr():
     assert repr(mhc.HyperHead(np.int64(64), 2)) == "HyperHead(64, num_streams=2)"
     assert repr(mhc.HyperConnection(8, config=CONFIG)).endswith(f"4, config={CONFIG})")
+    other = mhc.HyperConnection(8, pre_mix="carried", comb=False)
+    assert repr(other) == "HyperConnection(8, num_streams=4, pre_mix='carried', comb=False)"
 
 
 @pytest.mark.parametrize("cls", [mhc.HyperConnection, mhc.HyperHead])
@@ -282,6 +328,8 @@ def test_bad_sizes_and_configs_are_named(cls):
         ({"hidden_size": 64.0}, TypeError, "hidden_size must be an int, got float"),
         ({"num_streams": 9}, ValueError, "num_streams must be from 1 to 8, got 9"),
         ({"num_streams": True}, TypeError, "num_streams must be an int, got bool"),
+        ({"pre_mix": "first"}, ValueError, "pre_mix must be 'own' or 'carried', got 'first'"),
+        ({"pre_mix": torch.ones(4)}, TypeError, "pre_mix must be a str, got Tensor"),
         ({"config": {}}, TypeError, "config must be an mhc.Config, got dict"),
         ({"dtype": torch.float64}, TypeError, "dtype must be .* or float32, got torch.float64"),
     ]:
@@ -305,9 +353,21 @@ def test_bad_calls_are_named():
     for module in (hc, head):
         with pytest.raises(TypeError, match=r"passed as \*streams, got \(list\)"):
             module(x, streams)
-        with pytest.raises(TypeError, match=r"three tensors .* got \(Tensor, Tensor, NoneType\)"):
-            module(x, *streams[:2], None)
-    with pytest.raises(TypeError, match=r"mhc.HyperHead: streams must .* got \(\)"):
+        with pytest.raises(TypeError, match=r"x None .* be \(residual\), .* got \(Tensor, Tensor,"):
+            module(None, *streams)
+        with pytest.raises(TypeError, match=r"post_mix must be a torch\.Tensor, got NoneType"):
+            module(x, streams[0], None, streams[2])
+        carried = type(module)(64, pre_mix="carried")
+        for call in [(x, *streams), (x, *streams, "own"), (None, streams[0])]:
+            with pytest.raises(TypeError, match=r"'carried', streams must be \(.*, pre_mix\)"):
+                carried(*call)
+    with pytest.raises(TypeError, match="comb_mix must be a tensor, as fn has rows for one"):
+        hc(x, *streams[:2], None)
+    with pytest.raises(TypeError, match="comb_mix must be None, as fn has no rows for one"):
+        mhc.HyperConnection(64, comb=False)(x, *streams)
+    with pytest.raises(TypeError, match="comb must be a bool, got NoneType"):
+        mhc.HyperConnection(64, comb=None)
+    with pytest.raises(TypeError, match=r"mhc.HyperHead: .* streams must .* got \(\)"):
         head(x)
     with pytest.raises(TypeError, match="x must be a tensor, got tuple"):
         hc((x, *streams))
