@@ -5,9 +5,8 @@ passes through that tensor, and a change to it would come too late. So each trai
 two steps only inside the trainer's own loop, and only if nothing else sees what passes between.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -17,9 +16,9 @@ from torch.compiler import is_dynamo_compiling
 class Relay:
     """Lasts for one forward pass of one model, in which the modules of `order` run in turn."""
 
-    def __init__(self, order: Iterable[Any], obstacle: str | None = None) -> None:
-        modules = list(order)
-        self.successors = dict.fromkeys(modules) | dict(pairwise(modules))  # None for the last
+    def __init__(self, order: Sequence[Any], obstacle: str | None = None) -> None:
+        following = [*order[1:], None]  # no generator, which Dynamo cannot keep over a break
+        self.successors = {module: following[index] for index, module in enumerate(order)}
         self.obstacle = obstacle  # the reason to join none of them in this pass, if there is one
         self._handed: tuple[Any, Tensor, Any] | None = None
 

@@ -1,6 +1,5 @@
 """Tells when a layer may end with the `post_pre` that also starts the next one."""
 
-from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ _RECORDED_INSIDE_LAYERS = ("attentions", "router_logits")
 
 def relay_for(model: Any, kwargs: dict[str, Any]) -> Relay:
     obstacle = "hidden states are recorded" if _records_residuals(model, kwargs) else None
-    return Relay(islice(model.layers, model.config.num_hidden_layers), obstacle)
+    return Relay(list(model.layers)[: model.config.num_hidden_layers], obstacle)
 
 
 def successor_to_start(
