@@ -110,7 +110,9 @@ def _differentiate_reference(
             name: call[name].view_as(call[name]) if create_graph else _leaf(call[name])
             for name in compress(OPS[op].arguments, flags)
         }
-        results = _eager.run_reference(op, call | inputs).values()
+        # As in the kernels, the terms of a gradient are added in fp32 and rounded once.
+        wide = {name: reference._widen(tensor) for name, tensor in inputs.items()}
+        results = _eager.run_reference(op, call | wide).values()
         live = [
             (result, grad)
             for result, grad in zip(results, grads, strict=True)
