@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from slotmap.mhc._autograd import EagerCall
+from slotmap.mhc._autograd import EagerCall, gradients
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
 from slotmap.mhc._dispatch import dispatch
 from slotmap.mhc._results import Pre
@@ -38,7 +38,12 @@ class _HandOn(EagerCall):
     @staticmethod
     def forward(ctx: Any, op: str, config: Config, *arguments: Any) -> tuple[Any, ...]:
         residual, results = arguments[0], EagerCall.forward(ctx, op, config, *arguments)
-        if not residual.requires_grad:  # as a result it would, and `post` would work one out
-            return results
-        ctx.results = ("new_residual", *ctx.results)
-        return residual, *results
+        # As a result it would need a gradient, and `post` would work one out.
+        return (residual, *results) if residual.requires_grad else results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, handed = ctx.needs_input_grad[2:], None
+        if needs[0]:
+            handed, grads = grads[0], grads[1:]
+        return None, None, *gradients(ctx, grads, needs, handed)
