@@ -6,12 +6,14 @@ The private names are here for speed alone. The fallbacks give the same results,
 from collections.abc import Callable
 from functools import reduce
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PRIVATE_NAMES: list[str] = []  # below `torch`; the tests take them away
 
@@ -90,6 +92,34 @@ increment_version = _private("_C._increment_version", torch.autograd.graph.incre
 _LOOKS = count(-1, -1)
 EVER_NEW_VERSION = property(lambda tensor: next(_LOOKS))
 version_property = getattr(Tensor, "_version", EVER_NEW_VERSION)
+
+# For mhc.recompute_residuals. Without all of these, calls keep their residuals, and it says so.
+version_of: Callable[[Tensor], int] = version_property.__get__
+_top_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+CAN_REPLACE_SAVED = (
+    _top_hooks is not None
+    and version_property is not EVER_NEW_VERSION
+    and hasattr(torch.autograd.Function, "_raw_saved_tensors")
+)
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _top_hooks(True) is not None
+
+
+def replace_saved(node: Any, index: int, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
+    """Makes the node of an `autograd.Function` hold `packed` in place of a saved tensor."""
+    node._raw_saved_tensors[index].register_hooks(lambda _: packed, unpack)
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import Dynamo.
+
+    If torch ignores the mark, Dynamo breaks its graph at the call instead.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _has_global_hook = _private("nn.modules.module._has_any_global_hook", _may_be_so)

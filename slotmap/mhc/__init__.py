@@ -12,6 +12,7 @@ from slotmap.mhc._config import DEFAULT_CONFIG as DEFAULT_CONFIG
 from slotmap.mhc._config import Config
 from slotmap.mhc._functions import coefficients, collapse, head, post, post_collapse, post_pre, pre
 from slotmap.mhc._modules import HyperConnection, HyperHead
+from slotmap.mhc._recompute import recompute_residuals
 from slotmap.mhc._results import Coefficients as Coefficients
 from slotmap.mhc._results import PostCollapse as PostCollapse
 from slotmap.mhc._results import PostPre as PostPre
@@ -28,6 +29,7 @@ __all__ = [
     "post_collapse",
     "post_pre",
     "pre",
+    "recompute_residuals",
 ]
 
 # Pickles name a class by its module, and this name stays when files move. `torch.load` takes only

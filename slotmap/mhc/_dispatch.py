@@ -19,6 +19,7 @@ from slotmap.mhc._config import DEFAULT_CONFIG, Config
 from slotmap.mhc._eager import run_eager
 from slotmap.mhc._ops import FOLLOW_THE_RESIDUAL, OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
 from slotmap.mhc._out import copy_to_out, is_frozen
+from slotmap.mhc._recompute import SCOPE, step_back, take_over
 from slotmap.mhc._schema import spell
 from slotmap.mhc._torch_ops import TORCH_OPS
 
@@ -47,9 +48,14 @@ def dispatch(
         or getattr(arguments[0], "is_meta", False)
     ):
         if not (is_grad_enabled() and any_requires_grad(arguments)):
+            if SCOPE.every and not is_grad_enabled():
+                step_back("where gradients are off, as in a reentrant checkpoint")
             return run_eager(op, arguments, config, out, side_stream)
         if out is None and side_stream is None:
-            return differentiable.apply(op, config, *arguments)
+            results = differentiable.apply(op, config, *arguments)
+            if SCOPE.every:
+                take_over(op, arguments, results[0])
+            return results
     call = dict(zip(OPS[op].arguments, arguments, strict=True))
     return _run_op(op, call, config, out, side_stream)
 

@@ -14,6 +14,7 @@ from slotmap._library import LIBRARY, define_op
 from slotmap.mhc import _autograd
 from slotmap.mhc._eager import check, run_eager
 from slotmap.mhc._ops import OPS, RESULTS, made_results
+from slotmap.mhc._recompute import IN_OPS, SCOPE, step_back
 from slotmap.mhc._schema import PARAMETERS, parse
 
 
@@ -27,6 +28,8 @@ def _refuse_forward_mode(op: str) -> None:
 
 def _run(op: str, *values: Any) -> list[Tensor]:
     _refuse_forward_mode(op)
+    if SCOPE.every:
+        step_back(IN_OPS)
     call = parse(op, values)
     arguments = tuple(call[name] for name in OPS[op].arguments)
     results = run_eager(op, arguments, call["config"], saves_stats=call.get("saves_stats", False))
