@@ -4,15 +4,16 @@ Each function returns the reason to leave a module as it is, or None.
 """
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from slotmap.integrations._coverage import POST, PRE, Part
+from slotmap.integrations._coverage import PAIR, POST, PRE, Part
 from slotmap.integrations._trainers import Draw, find_disagreement, mixed
 from slotmap.integrations.megatron._connection import Connection
-from slotmap.integrations.megatron._heads import Head, contract, their_contract
+from slotmap.integrations.megatron._ends import EXPAND, MEAN, OURS, called_by
 
 _PARAMETERS = {"mapping_proj.weight", "alpha_pre", "alpha_post", "alpha_res", "bias"}
 _MAGNITUDES = 30.0, 1.0, 1e-3, 1e-6  # of the tokens: the small ones show where an epsilon goes
@@ -27,13 +28,14 @@ def judge_connection(module: nn.Module) -> str | None:
     return find_disagreement(partial(_run_connection, module), cls, mixed(Connection, cls))
 
 
-def judge_head(module: nn.Module, mixin: type[Head]) -> str | None:
-    if not hasattr(module, "hc_head_fn"):
-        return "a plain mean ends the streams"
-    theirs = their_contract(getattr(type(module), mixin.method, None))
-    if theirs is None or mixin.method in vars(module):
-        return f"{mixin.method} is wrapped or replaced"
-    return find_disagreement(partial(_run_head, module.config), theirs, contract)
+def judge_end(module: nn.Module, method: str, name: str) -> str | None:
+    """Of the function of that name in `_ends`, as the module's `method` calls it."""
+    if method in vars(module):
+        return f"{method} is wrapped or replaced"
+    theirs = called_by(getattr(type(module), method, None)).get(name)
+    if theirs is None:
+        return f"{method} does not call {name}"
+    return find_disagreement(partial(_run_end, module.config, name), theirs, OURS[name])
 
 
 def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
@@ -41,7 +43,7 @@ def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
     n, hidden = module.n, module.hidden_size
     copy = _blank(cls)
     vars(copy).update(vars(module) | vars(copy))
-    copy._slotmap_pre, copy._slotmap_post = Part(PRE), Part(POST)
+    copy._slotmap_pre, copy._slotmap_post, copy._slotmap_pair = map(Part, (PRE, POST, PAIR))
     copy.mapping_proj = _blank(nn.Linear)
     copy.mapping_proj.weight = draw(n * (n + 2), n * hidden) / (n * hidden) ** 0.5
     copy.mapping_proj.bias, copy.bias = None, draw(n * (n + 2))
@@ -49,20 +51,22 @@ def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
 
     streams, x, bias = _tokens(draw, n * hidden), _tokens(draw, hidden), draw(hidden)
     results: list[Tensor] = []
-    for checkpoint in None, lambda function, *args: function(*args):
+    for checkpoint, dropout in product((None, lambda function, *args: function(*args)), (0.0, 0.5)):
         layer_input, comb, post, residual = copy.forward(
             streams, return_residual=True, checkpoint_fn=checkpoint
         )
         written = copy.fused_h_res_h_post_bda(
-            comb, residual, post, (x, bias), 0.0, True, False, checkpoint_fn=checkpoint
+            comb, residual, post, (x, bias), dropout, True, False, checkpoint_fn=checkpoint
         )
         results += layer_input / _magnitudes(), comb, post, written
     return results
 
 
-def _run_head(config: Any, function: Any, draw: Draw) -> list[Tensor]:
+def _run_end(config: Any, name: str, function: Any, draw: Draw) -> list[Tensor]:
     n = config.mhc_num_residual_streams
-    width = n * config.hidden_size
+    width = config.hidden_size * (1 if name == EXPAND else n)
+    if name in (EXPAND, MEAN):
+        return [function(_tokens(draw, width), n) / _magnitudes()]
     weights = draw(n, width) / width**0.5, draw(n), 1 + draw(1) / 4
     return [function(_tokens(draw, width), *weights, n, config.layernorm_epsilon) / _magnitudes()]
 

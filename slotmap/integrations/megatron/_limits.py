@@ -1,31 +1,22 @@
-"""The features of Megatron's that the patch has not been tested with, and so refuses."""
+"""The features of Megatron's that the patch refuses."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-# Fields of `TransformerConfig`, each with the value that turns it off.
-_OFF = {
-    "use_fused_mhc": False,
-    "cuda_graph_impl": "none",
-    "context_parallel_size": 1,
-    "fp8": None,
-    "fp4": None,
-    "cpu_offloading": False,
-    "fine_grained_activation_offloading": False,
-    "overlap_moe_expert_parallel_comm": False,
+# Flags of `TransformerConfig`, each with what it does that is in our way.
+_FLAGS = {
+    "use_fused_mhc": "asks for Megatron's own kernels",
+    "overlap_moe_expert_parallel_comm": "runs each layer in pieces and frees their inputs",
 }
 # Attributes that torch's FSDP2 sets on a module, and that Megatron's two FSDPs set on a weight.
 _FSDP_MARKS = {"_is_fsdp_managed_module", "__fsdp_param__", "_mfsdp_parameter_group"}
 
 
-def refuse_untested(model: Any) -> None:
-    for name, off in _OFF.items():
-        if (value := getattr(model.config, name, off)) != off:
-            raise ValueError(
-                f"patch: slotmap has not been tested with Megatron's {name}={value!r}. "
-                f"Set it to {off!r}, or leave the model unpatched"
-            )
+def refuse_unsupported(model: Any) -> None:
+    for name, effect in _FLAGS.items():
+        if getattr(model.config, name, False):
+            raise ValueError(f"patch: {name} {effect}. Turn it off, or leave the model unpatched")
     for module in model.modules():
         for weight in module.parameters(recurse=False):
             refuse_fsdp(module, weight)

@@ -13,13 +13,16 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.models.megatron import gpt, hybrid, run
 from slotmap.integrations.megatron import patch
-from tests.integrations.megatron.twins import assert_same, build, counting, step, twins
+from tests.integrations.megatron.device import DEVICE
+from tests.integrations.megatron.twins import assert_same, build, counting, drafting, step, twins
 from tests.support.child_process import ENVIRONMENT
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
-DRAFTING = {"pattern": "*-*-/*-", "mtp_num_layers": 1}
-ALL_FUSED = "slotmap in HybridModel: fused 4 of 4 pre steps, 4 of 4 post steps, 1 of 1 heads"
+ALL_FUSED = (
+    "slotmap in HybridModel: fused 4 of 4 pre steps, 4 of 4 post steps, 1 of 1 heads, "
+    "3 of 3 post-pre pairs"
+)
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def assert_refused(model, message):
 
 
 def test_parameters_names_and_random_numbers_stay():
-    model = build(hybrid, **DRAFTING)
+    model = build(drafting)
 
     def look():
         return (
@@ -61,7 +64,7 @@ def test_parameters_names_and_random_numbers_stay():
 
 @pytest.mark.parametrize("saves_patched", [False, True])
 def test_a_checkpoint_moves_both_ways(saves_patched, tmp_path):
-    source, target = build(hybrid, **DRAFTING), hybrid(**DRAFTING)
+    source, target = build(drafting), drafting().to(DEVICE)
     patch(source if saves_patched else target)
     torch.save(source.state_dict(), tmp_path / "weights")
     target.load_state_dict(torch.load(tmp_path / "weights"))
@@ -78,10 +81,10 @@ def test_patching_twice_changes_nothing(lines):
 
 
 def test_other_instances_stay_stock():
-    stock, patched = twins(hybrid, **DRAFTING)
+    stock, patched = twins(drafting)
     step(patched)
     with counting() as calls:
-        step(stock), step(build(hybrid, **DRAFTING))
+        step(stock), step(build(drafting))
     assert not calls
 
 
@@ -91,18 +94,19 @@ def test_the_line_is_logged_once_and_again_when_it_changes(lines):
     for is_training in True, True, False, False:
         run(model.train(is_training))
     assert lines() == [
-        "slotmap in HybridModel: fused 4 of 4 pre steps, 0 of 4 post steps, 1 of 1 heads; "
-        "left 4 post steps, since dropout draws a mask for each stream",
+        "slotmap in HybridModel: fused 4 of 4 pre steps, 0 of 4 post steps, 1 of 1 heads, "
+        "0 of 3 post-pre pairs; left 4 post steps, since dropout draws a mask for each stream; "
+        "left 3 post-pre pairs, since dropout draws a mask for each stream",
         ALL_FUSED,
     ]
 
 
-def test_the_line_names_a_mean_and_comes_through_a_wrapper(lines):
+def test_the_line_comes_through_a_wrapper(lines):
     model = build(gpt, bf16=True, params_dtype=torch.bfloat16)
     run(patch(Float16Module(model.config, model)))
     assert lines() == [
-        "slotmap in GPTModel: fused 8 of 8 pre steps, 8 of 8 post steps, 0 of 1 heads; "
-        "left 1 heads, since a plain mean ends the streams"
+        "slotmap in GPTModel: fused 8 of 8 pre steps, 8 of 8 post steps, 1 of 1 heads, "
+        "7 of 7 post-pre pairs"
     ]
 
 
@@ -134,7 +138,10 @@ FORKS = {
         "other maths",
     ),
     "renamed": (lambda module: delattr(module, "_fused_add_3_op"), None),
-    "gain": (lambda m: setattr(m, "gain", nn.Parameter(torch.ones(1))), "parameters are not"),
+    "gain": (
+        lambda m: setattr(m, "gain", nn.Parameter(torch.ones(1, device=DEVICE))),
+        "parameters are not",
+    ),
     "instance": (lambda m: setattr(m, "aggregate", m.aggregate), "replaced on the instance"),
 }
 
@@ -146,7 +153,8 @@ def test_a_forked_connection_is_left_and_named(name, lines):
     edit(connections(stock)[2]), edit(connections(model)[2])
     assert_same(step(patch(model)), step(stock))
     (line,) = lines()
-    assert "3 of 4 pre steps, 3 of 4 post steps" in line and reason in line
+    assert "3 of 4 pre steps, 3 of 4 post steps, 1 of 1 heads, 1 of 3 post-pre pairs" in line
+    assert reason in line and "the next pre step is not ours" in line
 
 
 @pytest.mark.parametrize("name", ["transposed", "renamed"])
@@ -176,11 +184,21 @@ def test_a_forked_head_is_left_and_named(is_early, lines, monkeypatch):
     assert "0 of 1 heads" in line and ("other maths" if is_early else "after the patch") in line
 
 
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("name", ["input_expand", "output_contract"])
+def test_a_forked_start_or_mean_is_left(name, is_early, monkeypatch):
+    stock, model, theirs = build(gpt), build(gpt), getattr(HyperConnectionModule, name)
+    if not is_early:
+        patch(model)
+    monkeypatch.setattr(HyperConnectionModule, name, lambda *a: theirs(*a) + 0.1)
+    assert_same(step(patch(model)), step(stock))
+
+
 def test_a_wrapped_stack_keeps_its_head(lines):
     model = build(hybrid)
     model.decoder.forward = model.decoder.forward
     run(patch(model))
-    assert lines()[0].endswith("left 1 heads, since forward is wrapped or replaced")
+    assert "left 1 heads, since forward is wrapped or replaced" in lines()[0]
 
 
 def test_a_model_without_mhc_is_refused():
@@ -199,24 +217,12 @@ def test_a_transformers_model_is_sent_to_its_own_patch():
     assert_refused(model, r"Use slotmap\.integrations\.transformers\.patch")
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("use_fused_mhc", True),
-        ("cuda_graph_impl", "local"),
-        ("context_parallel_size", 2),
-        ("fp8", "hybrid"),
-        ("fp4", "e2m1"),
-        ("cpu_offloading", True),
-        ("fine_grained_activation_offloading", True),
-        ("overlap_moe_expert_parallel_comm", True),
-    ],
-)
-def test_an_untested_feature_is_refused(name, value):
+@pytest.mark.parametrize("name", ["use_fused_mhc", "overlap_moe_expert_parallel_comm"])
+def test_an_unsupported_feature_is_refused(name):
     model = build(hybrid)
     assert hasattr(model.config, name)
-    setattr(model.config, name, value)
-    assert_refused(model, f"not been tested with Megatron's {name}=")
+    setattr(model.config, name, True)
+    assert_refused(model, f"{name} .* Turn it off")
 
 
 def test_fsdp_is_refused_in_either_order():

@@ -1,7 +1,8 @@
-"""Two ranks over gloo, each with a stock model and a patched one."""
+"""Two ranks over gloo or on one GPU, each with a stock model and a patched one."""
 
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -9,9 +10,14 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from benchmarks.models.megatron import TOKENS, gpt, hybrid, run
+from benchmarks.models.megatron import TOKENS, gpt, hybrid, model_parallel, run
 from slotmap.integrations.megatron import patch
-from tests.integrations.megatron import cpu
+from tests.integrations.megatron.device import (
+    DEVICE,
+    HAS_GPU,
+    on_the_device,
+    passing_for_gpu_tensors,
+)
 from tests.integrations.megatron.twins import (
     EXPERTS,
     FULL,
@@ -19,12 +25,14 @@ from tests.integrations.megatron.twins import (
     assert_same,
     build,
     counting,
+    drafting,
     gradients,
     step,
 )
 from tests.support.gloo import run_on_two_processes
 
-drafting = partial(hybrid, "*E*-/*-", mtp_num_layers=1, **EXPERTS)
+with_experts = partial(hybrid, "*E*-/*-", mtp_num_layers=1, **EXPERTS)
+PIPELINE = {"pipeline_dtype": torch.float32, "deallocate_pipeline_outputs": True}
 
 
 def compare(train, make, **settings):
@@ -38,6 +46,7 @@ def compare(train, make, **settings):
     with counting() as calls:
         ours = train(make_patched)
     assert calls["post"]
+    assert bool(calls["post_pre"]) == ("recompute_granularity" not in settings)
     assert_same(ours, train(partial(build, make, **settings)))
 
 
@@ -47,17 +56,25 @@ def one_step(make):
 
 def tensor_parallel():
     sizes = {"tensor_model_parallel_size": 2}
-    with cpu.model_parallel(**sizes):
-        for make in gpt, partial(hybrid, "*-*-/*-", mtp_num_layers=1):
-            compare(one_step, make, add_bias_linear=True, **sizes)
+    with model_parallel(**sizes):
         for make in gpt, drafting:
+            compare(one_step, make, add_bias_linear=True, **sizes)
+        for make in gpt, with_experts:
             compare(one_step, make, sequence_parallel=True, **sizes, **SELECTIVE)
 
 
 def expert_parallel():
     sizes = {"expert_model_parallel_size": 2}
-    with cpu.model_parallel(**sizes):
-        compare(one_step, drafting, **sizes)
+    with model_parallel(**sizes):
+        compare(one_step, with_experts, **sizes)
+
+
+def context_parallel():
+    """Without TransformerEngine, each rank attends to its own tokens alone."""
+    sizes = {"context_parallel_size": 2}
+    with model_parallel(**sizes):
+        for make in gpt, hybrid:
+            compare(one_step, make, **sizes)
 
 
 def through_the_schedule(make):
@@ -88,14 +105,18 @@ def through_the_schedule(make):
 
 def pipeline_parallel():
     sizes = {"pipeline_model_parallel_size": 2}
-    settings = {"pipeline_dtype": torch.float32, "deallocate_pipeline_outputs": True}
-    with cpu.model_parallel(**sizes):
+    with model_parallel(**sizes):
         for recomputation in {}, FULL, SELECTIVE:
             for make in gpt, partial(hybrid, "*-|*-"):
-                compare(through_the_schedule, make, **sizes, **settings, **recomputation)
-    sizes["virtual_pipeline_model_parallel_size"] = 2
-    with cpu.model_parallel(**sizes):
-        compare(through_the_schedule, partial(hybrid, "*|-|*|-"), **sizes, **settings)
+                compare(through_the_schedule, make, **sizes, **PIPELINE, **recomputation)
+
+
+def interleaved_pipeline():
+    sizes = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    overlap = {"overlap_p2p_comm": True, "batch_p2p_comm": False}  # which two stages need
+    with model_parallel(**sizes):
+        make = partial(hybrid, "*-|*-|*-|*-", num_layers=8)
+        compare(through_the_schedule, make, **sizes, **PIPELINE, **overlap)
 
 
 def with_the_distributed_optimizer(make, wrapped=lambda model: model):
@@ -106,7 +127,7 @@ def with_the_distributed_optimizer(make, wrapped=lambda model: model):
     model = wrapped(DistributedDataParallel(model.config, overlap, model))
     # A large epsilon, or Adam would blow up the rounding error of a gradient that is zero.
     settings = OptimizerConfig(lr=0.1, adam_eps=1e-2, clip_grad=0.0, **sharding)
-    with cpu.passing_for_gpu_tensors():
+    with passing_for_gpu_tensors():
         optimizer = get_megatron_optimizer(settings, [model])
     results = {}
     for index in range(3):
@@ -122,22 +143,36 @@ def with_the_distributed_optimizer(make, wrapped=lambda model: model):
 
 
 def distributed_optimizer():
-    with cpu.model_parallel():
-        for make in gpt, partial(hybrid, "*-*-/*-", mtp_num_layers=1):
+    with model_parallel():
+        for make in gpt, drafting:
             compare(with_the_distributed_optimizer, make)
         train = partial(with_the_distributed_optimizer, partial(build, hybrid))
         with counting() as calls:
             assert_same(train(patch), train())
-        assert calls["pre"] == (1 + 3) * 4  # the numerical check, and the steps
+        assert calls["post_pre"] == 3 * 3
 
 
-def on_each_rank(mesh):
-    with cpu.without_a_gpu():
-        tensor_parallel()
-        expert_parallel()
-        pipeline_parallel()
-        distributed_optimizer()
+CASES = (
+    tensor_parallel,
+    expert_parallel,
+    context_parallel,
+    pipeline_parallel,
+    interleaved_pipeline,
+    distributed_optimizer,
+)
 
 
-def test_every_kind_of_parallelism():
-    run_on_two_processes(on_each_rank)
+def on_each_rank(mesh, cases):
+    with on_the_device():
+        for case in cases:
+            case()
+
+
+# NCCL is slow to connect each group, so on a GPU the cases may run side by side.
+@pytest.mark.parametrize(
+    "cases",
+    [[case] for case in CASES] if HAS_GPU else [CASES],
+    ids=lambda cases: "-".join(case.__name__ for case in cases),
+)
+def test_parallelism(cases):
+    run_on_two_processes(on_each_rank, cases, device=DEVICE.type)

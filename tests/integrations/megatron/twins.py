@@ -2,13 +2,16 @@
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from benchmarks.models.megatron import run
+from benchmarks.models.megatron import hybrid, run
 from slotmap import mhc
-from slotmap.integrations.megatron import patch
+from slotmap.integrations.megatron import _connection, patch
+from tests.integrations.megatron.device import DEVICE, HAS_GPU
 
 EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "allgather"}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -17,16 +20,21 @@ SELECTIVE = {
     "recompute_modules": ["mhc"],
     "mhc_recompute_layer_num": 2,
 }
+TOLERANCE = 1e-3 if HAS_GPU else 5e-5  # the kernels promise 5e-5 for one call
+
+drafting = partial(hybrid, "*-*-/*-", mtp_num_layers=1)
 
 
 def build(make, **settings):
     """Always the same weights. No bias is left at 0 and no gate at 1, where a mix-up would hide."""
     torch.manual_seed(0)
-    model = make(**settings)
+    if HAS_GPU:
+        model_parallel_cuda_manual_seed(0)
+    model = make(**settings).to(DEVICE)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
-                parameter += torch.randn(parameter.shape) / 4
+                parameter += torch.randn(parameter.shape).to(DEVICE) / 4
     return model
 
 
@@ -38,11 +46,11 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def step(model):
+def step(model, batch=2):
     """The tokens' losses, and every gradient."""
     model.zero_grad()
-    losses = run(model).float()
-    losses.mean().backward()
+    losses = run(model, batch=batch).float()
+    (losses.sum() / 32).backward()  # the mean of a large batch would underflow in fp16
     return {"losses": losses.detach()} | gradients(model)
 
 
@@ -50,13 +58,13 @@ def assert_same(ours, theirs):
     """Each tensor on its own scale, but for gradients that are zero in exact arithmetic."""
     assert theirs and ours.keys() == theirs.keys()
     for name, expected in theirs.items():
-        error = (ours[name] - expected).norm()
-        assert error <= 5e-5 * expected.norm() + 2e-8, f"{name}: {error} of {expected.norm()}"
+        error, size = (ours[name] - expected).norm(), expected.norm()
+        assert error <= TOLERANCE * (size + 4e-4), f"{name}: {error} of {size}"
 
 
 @contextmanager
 def counting():
-    """Counts the calls of slotmap's functions."""
+    """Counts the calls of slotmap's functions. `pre_with_residual` counts as `pre`."""
     calls = Counter()
 
     def counted(name, function):
@@ -67,6 +75,8 @@ def counting():
         return call
 
     with ExitStack() as stack:
-        for name in "pre", "coefficients", "collapse", "post", "head":
+        for name in "pre", "post_pre", "collapse", "post", "head":
             stack.enter_context(mock.patch.object(mhc, name, counted(name, getattr(mhc, name))))
+        seam = counted("pre", _connection.pre_with_residual)
+        stack.enter_context(mock.patch.object(_connection, "pre_with_residual", seam))
         yield calls

@@ -1,15 +1,13 @@
-"""Lets Megatron run on the CPU. Nothing here touches its mHC."""
+"""Lets Megatron run on the CPU where there is no GPU. Nothing here touches its mHC."""
 
-import sys
-import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
-from megatron.core import parallel_state
 
-_CORE = "megatron.core."
-_RANDOM = f"{_CORE}tensor_parallel.random."
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+_RANDOM = "megatron.core.tensor_parallel.random."
 
 
 def _nothing(*args, **kwargs):
@@ -24,8 +22,8 @@ def _on_cpu(factory):
 
 
 @contextmanager
-def without_a_gpu():
-    warn = warnings.warn
+def on_the_device():
+    """Megatron runs eagerly, or most of the time would go to compiling its small functions."""
     replacements = {
         "torch.cuda.current_device": lambda: "cpu",
         "torch.cuda.current_stream": torch.cpu.current_stream,
@@ -37,15 +35,9 @@ def without_a_gpu():
         f"{_RANDOM}CudaRNGStatesTracker.fork": _nothing,
         f"{_RANDOM}_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
         f"{_RANDOM}_set_cuda_rng_state": _nothing,
-        # It needs a class of TransformerEngine's.
-        f"{_CORE}transformer.multi_token_prediction.is_inference_column_parallel_linear": (
-            lambda _: False
-        ),
     }
-    if sys.version_info < (3, 12):
-        replacements["warnings.warn"] = lambda *a, skip_file_prefixes=(), **k: warn(*a, **k)
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
-        for name, replacement in replacements.items():
+        for name, replacement in () if HAS_GPU else replacements.items():
             stack.enter_context(mock.patch(name, replacement))
         yield
 
@@ -57,12 +49,4 @@ def passing_for_gpu_tensors():
     def named(tensor, *args):
         return real(tensor, *args) if args else real(tensor).replace("torch.", "torch.cuda.")
 
-    return mock.patch.object(torch.Tensor, "type", named)
-
-
-@contextmanager
-def model_parallel(**sizes):
-    parallel_state.initialize_model_parallel(**sizes)
-    yield
-    torch.distributed.barrier()  # or one rank may close its groups while the other still uses them
-    parallel_state.destroy_model_parallel()
+    return nullcontext() if HAS_GPU else mock.patch.object(torch.Tensor, "type", named)
