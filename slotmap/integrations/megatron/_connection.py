@@ -69,19 +69,16 @@ class Connection:
         training: bool,
         fused: bool,
     ) -> Tensor:
-        dtype = original_residual.dtype
         if training and dropout_prob:
             reason = "dropout draws a mask for each stream"
             self._slotmap_post.left_since = self._slotmap_pair.left_since = reason
-            if not self.config.mhc_keep_mappings_in_fp32:  # or it would widen the streams
-                h_post = h_post.to(dtype)
             settings = {"dropout_prob": dropout_prob, "training": training, "fused": fused}
             theirs: Any = super()
             return theirs._compute_write(h_res, original_residual, h_post, x, bias, **settings)
 
         self._slotmap_post.left_since = None
         x = x if bias is None else x + bias
-        arguments = x.to(dtype), _streams(self, original_residual), h_post, h_res
+        arguments = x.to(original_residual.dtype), _streams(self, original_residual), h_post, h_res
         relay = current_relay()
         if isinstance(relay, StackRelay):
             self._slotmap_pair.left_since = relay.obstacle_after(self)
@@ -90,8 +87,8 @@ class Connection:
         return mhc.post(*arguments).flatten(-2)
 
     def apply_h_res(self: Any, h_res: Tensor, residual: Tensor) -> Tensor:
-        """The part of their post step with dropout that draws no mask. Theirs would round comb."""
-        if self.config.mhc_keep_mappings_in_fp32:  # then it returns fp32 streams instead
+        """The part of their post step with dropout that has no mask. Theirs widens the streams."""
+        if self.config.mhc_keep_mappings_in_fp32:  # then they are to be wide
             theirs: Any = super()
             return theirs.apply_h_res(h_res, residual)
         streams = _streams(self, residual)
