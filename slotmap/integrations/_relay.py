@@ -12,6 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from slotmap._torch import version_property
+
 
 class Relay:
     """Lasts for one forward pass of one model, in which the modules of `order` run in turn."""
@@ -20,17 +22,18 @@ class Relay:
         following = [*order[1:], None]  # no generator, which Dynamo cannot keep over a break
         self.successors = {module: following[index] for index, module in enumerate(order)}
         self.obstacle = obstacle  # the reason to join none of them in this pass, if there is one
-        self._handed: tuple[Any, Tensor, Any] | None = None
+        self._handed: tuple[Any, Tensor, int | None, Any] | None = None
 
     def hand(self, successor: Any, residual: Tensor, results: Any) -> None:
-        self._handed = successor, residual, results
+        self._handed = successor, residual, _version(residual), results
 
     def take(self, module: Any, residual: Tensor) -> Any:
-        """The results that were made for this module from this very tensor, or else None."""
+        """What was made for this module from this very tensor, as it now is, or else None."""
         if self._handed is None:  # Dynamo allows no assignment inside a checkpoint
             return None
-        (successor, source, results), self._handed = self._handed, None
-        return results if successor is module and source is residual else None
+        (successor, source, version, results), self._handed = self._handed, None
+        is_same = successor is module and source is residual and version == _version(residual)
+        return results if is_same else None
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, in which this is the `current_relay`."""
@@ -58,3 +61,10 @@ def current_relay() -> Relay | None:
     if is_dynamo_compiling():
         return _TRACED_RELAYS[-1] if _TRACED_RELAYS else None
     return _RELAY.get()
+
+
+def _version(tensor: Tensor) -> int | None:
+    """A count of the writes in place, where torch keeps one."""
+    if is_dynamo_compiling() or tensor.is_inference():
+        return None
+    return version_property.__get__(tensor)

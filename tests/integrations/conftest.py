@@ -8,6 +8,7 @@ from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._engine import Engine
 from slotmap.integrations._source import Source
 from tests.integrations import toy
+from tests.support.calls import record_calls
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -22,6 +23,18 @@ def _parse_each_text_once():
 
     with mock.patch.object(_source, "Module", module):
         yield
+
+
+@pytest.fixture
+def calls():
+    with record_calls() as calls:
+        yield calls
+
+
+@pytest.fixture
+def lines(caplog):
+    """Returns what slotmap has logged so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.name.startswith("slotmap")]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ weights, and only the garbage collector could free the model.
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -14,7 +14,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from slotmap.integrations.transformers import _forwards, _report
+from slotmap.integrations._tally import start_over
+from slotmap.integrations._trainers import unknown_model
+from slotmap.integrations.transformers import _forwards
 from slotmap.integrations.transformers._families import MODEL_TYPES, Family, find_family
 from slotmap.integrations.transformers._stock import (
     UNPATCHED,
@@ -32,30 +34,21 @@ def patch(model: _Model) -> _Model:
     It computes what it would have without, whatever is done to it before or after: a submodule
     that is hooked, wrapped or replaced is called, and the rest is fused. Its modules and its
     `state_dict` stay, other instances are left alone, and patching twice does no harm. If the
-    model is refused, none of it is patched. Where less is fused, one log line says why.
+    model is refused, none of it is patched. One log line says what was fused, and what
+    was left and why.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     subclasses = {cls: _patched_class(cls) for cls in set(map(_base_class, model.modules()))}
     if not any(subclasses.values()):
-        raise ValueError(
-            f"patch: model must have the hyper-connections of {', '.join(MODEL_TYPES)} in "
-            f"transformers, got a {type(model).__name__}"
-        )
-    _report.start_over()
-    _report.run_and_report(_move_all, model, subclasses)
-    return model
-
-
-def _move_all(model: nn.Module, subclasses: dict[type[nn.Module], type[nn.Module] | None]) -> None:
-    families = filter(None, map(find_family, subclasses))
-    targets = tuple({stock.cls for family in families for stock, _ in _replacements(family)})
+        wanted = f"one of {', '.join(MODEL_TYPES)} in transformers"
+        raise unknown_model("transformers", wanted, model)
+    start_over()
     for module in model.modules():
         subclass = subclasses[_base_class(module)]
         if subclass is not None and not isinstance(module, subclass):
             _move(module, subclass)
-        if isinstance(module, targets) and not (subclass and isinstance(module, subclass)):
-            _report.step_back(module, "modules are not patched, since their forward is replaced")
+    return model
 
 
 def _restore(cls: type[nn.Module]) -> nn.Module:
@@ -97,11 +90,9 @@ def _replacements(family: Family) -> Iterator[tuple[Stock, Callable[..., Any]]]:
 
 @cache
 def _subclass(cls: Any, family: Family, replacement: Callable[..., Any]) -> type[nn.Module]:
-    run = partial(replacement, family)
-
     @wraps(cls.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _report.run_and_report(run, self, *args, **kwargs)
+        return replacement(family, self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is subclass:

@@ -16,8 +16,8 @@ from tests.integrations.transformers.twins import (
     enable_checkpointing,
     make_twins,
     prompts,
-    record_calls,
 )
+from tests.support.calls import record_calls
 from tests.support.gloo import WORLD_SIZE, run_on_two_processes
 
 CONFIG = {

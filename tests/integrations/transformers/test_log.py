@@ -1,7 +1,11 @@
-"""Wherever the patch steps back, one log line says how often and why."""
+"""One log line says what the patch has fused, and what it has left and why."""
+
+import copy
+import pickle
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from slotmap.integrations.transformers import patch
 from tests.integrations.transformers.twins import (
@@ -13,11 +17,6 @@ from tests.integrations.transformers.twins import (
     simplify,
     train_step,
 )
-
-
-@pytest.fixture
-def lines(caplog):
-    return lambda: [r.getMessage() for r in caplog.records if r.name.startswith("slotmap")]
 
 
 def hook(*paths):
@@ -42,45 +41,71 @@ def record_hidden_states(model):
     model.config.output_hidden_states = True
 
 
-@every_model
-def test_a_model_that_is_wholly_fused_logs_nothing(name, lines):
-    train_step(make_twins(name)[1], prompts())
-    assert lines() == []
-
-
+ALL = "6 of 6 pre steps, 6 of 6 post steps, 1 of 1 heads, 5 of 5 post-pre pairs"
 CHANGED = "hooked, wrapped or replaced"
+
+
+@every_model
+def test_a_model_that_is_wholly_fused_says_so_once(name, lines):
+    _, patched = make_twins(name)
+    assert lines() == []
+    for _ in range(2):
+        train_step(patched, prompts())
+    fused = ALL
+    if name == "GLM-5.3":
+        fused = ALL.replace("1 of", "0 of") + "; left 1 heads, since a plain mean ends the streams"
+    assert lines() == [f"slotmap in {type(decoder(patched)).__name__}: fused {fused}"]
+
+
+def wrap_the_layers(model):
+    layers = decoder(model).layers
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(layer)
+
+
+def replace_a_layer(model):
+    decoder(model).layers[2].forward = lambda hidden_states, **kwargs: hidden_states
+
+
+ON_ITS_OWN = "left 1 norms, since their hyper-connection runs on its own"
 CASES = {
-    f"norms run on their own, since they are {CHANGED} (2 of them)": hook(
+    f"{ALL}; left 2 norms, since they are {CHANGED}": hook(
         "layers.0.input_layernorm", "layers.2.input_layernorm"
     ),
-    "on their own, since their weights are not bf16, fp16 or fp32 (1 of them)": widen_a_norm,
-    f"hyper-connections run on their own, since they are {CHANGED} (1 of them)": hook(
-        "layers.1.attn_hc"
-    ),
-    f"without the kernels, since their input_norm is {CHANGED} (2 of them)": hook(
+    f"{ALL}; left 1 norms, since their weights are not bf16, fp16 or fp32": widen_a_norm,
+    f"4 of 5 post-pre pairs; left 1 post-pre pairs, since a hyper-connection is {CHANGED}; "
+    + ON_ITS_OWN: hook("layers.1.attn_hc"),
+    f"left 1 pre steps, since an input_norm is {CHANGED}; {ON_ITS_OWN}; "
+    f"left 1 heads, since an input_norm is {CHANGED}": hook(
         "layers.1.attn_hc.input_norm", "hc_head.input_norm"
     ),
-    "without the kernels, since their weights are not bf16, fp16 or fp32 (1 of them)": (
-        widen_the_head
-    ),
-    "since one of the two is hooked, wrapped, replaced or called on its own (2 of them)": (
-        hook("layers.1")
-    ),
-    "the next, since one of the two is checkpointed (2 of them)": (
+    "left 1 heads, since their weights are not bf16, fp16 or fp32": widen_the_head,
+    f"3 of 5 post-pre pairs; left 2 post-pre pairs, since a layer is {CHANGED}": hook("layers.1"),
+    f"post-pre pairs; left 2 post-pre pairs, since a layer is {CHANGED}": wrap_the_layers,
+    "left 2 post-pre pairs, since a layer is checkpointed": (
         lambda model: enable_checkpointing(model, use_reentrant=False)
     ),
-    "the next, since hidden states are recorded (2 of them)": record_hidden_states,
+    "left 2 post-pre pairs, since hidden states are recorded": record_hidden_states,
+    "cannot count 2 pre steps, 2 post steps, which are compiled on their own or replaced": (
+        replace_a_layer
+    ),
 }
 
 
-@pytest.mark.parametrize("ending", CASES)
+@pytest.mark.parametrize("ending", CASES, ids=range(len(CASES)))
 def test_one_line_for_all_steps_has_the_cause_and_the_count(ending, lines):
     _, patched = make_twins("DeepSeek-V4", edit=CASES[ending])
     for _ in range(2):
         train_step(patched, prompts())
     (line,) = lines()
-    assert line.startswith("slotmap steps back in DeepseekV4Model: ") and line.endswith(ending)
-    assert ";" not in line
+    assert line.startswith("slotmap in DeepseekV4Model: fused ") and line.endswith(ending)
+
+
+def test_a_checkpoint_that_runs_again_adds_no_line(lines):
+    _, patched = make_twins("DeepSeek-V4", edit=hook("layers.1.ffn_hc"))
+    enable_checkpointing(patched, use_reentrant=False)
+    train_step(patched, prompts())
+    assert len(lines()) == 1
 
 
 @pytest.mark.parametrize(
@@ -96,7 +121,7 @@ def test_a_residual_that_the_kernels_do_not_take(cause, settings, run, lines):
     _, patched = make_twins("DeepSeek-V4", edit=simplify, **settings)
     run(decoder(patched).layers[0], torch.randn(1, 5, patched.config.hc_mult, 64))
     (line,) = lines()
-    assert cause in line and line.endswith("(3 of them)")  # the layer and its two connections
+    assert line.startswith("slotmap in a module that runs on its own: left ") and cause in line
 
 
 @pytest.mark.parametrize("path", ["", "layers.1", "layers.1.ffn_hc", "hc_head"])
@@ -109,31 +134,50 @@ def test_a_forward_that_is_replaced_on_the_class(path, lines, monkeypatch):
     assert f"{cls.__name__}.forward is replaced" in line
 
 
-def test_patch_counts_the_modules_that_it_has_to_leave(lines):
-    stock, _ = make_twins("DeepSeek-V4")
-    for layer in decoder(stock).layers:
-        layer.forward = lambda *args, **kwargs: None
-    patch(stock)
-    (line,) = lines()
-    assert line.endswith("modules are not patched, since their forward is replaced (3 of them)")
+def test_a_change_gets_a_line_and_so_does_a_new_model(lines):
+    _, patched = make_twins("DeepSeek-V4")
+    patched(prompts())
+    with decoder(patched).layers[0].input_layernorm.register_forward_hook(lambda *_: None):
+        patched(prompts())
+    patch(patched)(prompts())
+    patch(patched)(prompts())
+    pickle.loads(pickle.dumps(patched))(prompts())
+    assert [line.endswith(ALL) for line in lines()] == [True, False, True, True]
 
 
-def test_a_new_cause_gets_a_line_and_so_does_a_new_model(lines):
-    for _ in range(2):
-        _, patched = make_twins("DeepSeek-V4")
-        for path in ("layers.0.ffn_hc", "layers.1.ffn_hc", "layers.0.input_layernorm"):
-            hook(path)(patched)
-            patched(prompts())
-    assert [line.count("of them") for line in lines()] == [1, 2, 1, 2]
+def test_a_pass_that_raises_leaves_nothing_behind(lines):
+    _, patched = make_twins("DeepSeek-V4")
+    with (
+        decoder(patched).layers[1].mlp.register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        patched(prompts())
+    patched(prompts())
+    assert [line.endswith(ALL) for line in lines()] == [True]
 
 
-def test_compiled_code_logs_the_cause_without_a_graph_break(lines):
+def test_a_compiled_model_logs_the_same_line_without_a_graph_break(lines):
     torch.compiler.reset()
     _, patched = make_twins("HY-V4", edit=simplify)
     hook("layers.0.ffn_hc", "layers.1.ffn_hc")(patched)
+    train_step(copy.deepcopy(patched), prompts())
     decoder(patched).compile(backend="eager", fullgraph=True)
-    train_step(patched, prompts())
-    (line,) = lines()
-    assert line.endswith(
-        f"compiled code: hyper-connections run on their own, since they are {CHANGED}"
-    )
+    for _ in range(2):
+        train_step(patched, prompts())
+    eager, compiled = lines()
+    assert compiled == eager and "left 2 post-pre pairs" in eager
+
+
+def test_layers_that_are_compiled_on_their_own_are_not_counted_but_tell_why(lines):
+    torch.compiler.reset()
+    _, patched = make_twins("HY-V4", edit=simplify)
+    hook("layers.0.input_layernorm")(patched)
+    for layer in decoder(patched).layers:
+        layer.compile(backend="eager", fullgraph=True)
+    for _ in range(2):
+        train_step(patched, prompts())
+    assert lines() == [
+        f"slotmap in compiled code: left norms, since they are {CHANGED}",
+        "slotmap in HYV4Model: fused 1 of 1 heads; cannot count 6 pre steps, 6 post steps, "
+        "which are compiled on their own or replaced",
+    ]

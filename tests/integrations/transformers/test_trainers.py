@@ -20,10 +20,10 @@ from tests.integrations.transformers.twins import (
     enable_checkpointing,
     make_twins,
     prompts,
-    record_calls,
     simplify,
     train_step,
 )
+from tests.support.calls import record_calls
 from tests.support.gloo import OVER_TOKENS, run_on_two_processes
 
 ATTN_HC_CALLED = "pre post_pre+ post pre post_pre+ post pre post_pre+ post"

@@ -2,14 +2,12 @@
 
 import copy
 import warnings
-from contextlib import contextmanager
 from functools import lru_cache
 
 import pytest
 import torch
 
 from benchmarks.models.hf import MODELS, VOCABULARY, make_model, relative_error
-from slotmap import mhc
 from slotmap.integrations.transformers import patch
 
 CPU = torch.device("cpu")
@@ -69,31 +67,6 @@ def simplify(model):
 
 def with_head(name, calls):
     return calls if name == "GLM-5.3" else f"{calls} head"
-
-
-class Calls(list):
-    def take(self):
-        names = " ".join(self)
-        self.clear()
-        return names
-
-
-@contextmanager
-def record_calls():
-    """The mHC functions called so far."""
-    calls = Calls()
-
-    def spy(name, function):
-        def record(*args, **kwargs):
-            calls.append(name + "+" * (kwargs.get("norm_weight") is not None))
-            return function(*args, **kwargs)
-
-        return record
-
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        for name in ("pre", "post_pre", "post", "head"):
-            monkeypatch.setattr(mhc, name, spy(name, getattr(mhc, name)))
-        yield calls
 
 
 def enable_checkpointing(model, use_reentrant):
