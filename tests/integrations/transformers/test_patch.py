@@ -16,6 +16,7 @@ import transformers
 
 from benchmarks.models.hf import make_model
 from slotmap import mhc
+from slotmap.integrations import nemo
 from slotmap.integrations.transformers import patch
 from tests.integrations.transformers.twins import (
     APART,
@@ -188,6 +189,12 @@ def test_a_model_without_mhc_is_refused():
         patch(transformers.LlamaForCausalLM(config))
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got str"):
         patch("deepseek")
+
+
+@every_model
+def test_another_trainers_patch_names_this_one(name):
+    with pytest.raises(ValueError, match=r"Use slotmap\.integrations\.transformers\.patch$"):
+        nemo.patch(make_model(name, 64, "cpu"))
 
 
 def test_a_namesake_from_elsewhere_is_refused():
