@@ -1,7 +1,8 @@
 """The specification of `slotmap.mhc`, in plain torch.
 
 Each function has the arguments and results of its namesake there, less `out` and `side_stream`. The
-arithmetic is fp64 if the residual is, else fp32; activations are rounded to the residual's dtype.
+arithmetic is fp64 if the residual is, else fp32; activations are rounded to the residual's dtype,
+and the layer input then to `layer_input_dtype`, if there is one.
 A row of zeros is normalized to zeros, even with an epsilon of 0.
 """
 
@@ -95,6 +96,7 @@ def collapse(
     pre_mix: Tensor | str,
     *,
     norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     if isinstance(pre_mix, Tensor):
@@ -103,10 +105,10 @@ def collapse(
         collapsed = residual[..., 0, :].clone()
     else:
         raise ValueError(f"pre_mix must be 'first' or a tensor, got {pre_mix!r}")
-    if norm_weight is None:
-        return collapsed
-    wide = _widen(collapsed)
-    return (wide / _rms(wide, config.norm_eps) * norm_weight).to(residual.dtype)
+    if norm_weight is not None:
+        wide = _widen(collapsed)
+        collapsed = (wide / _rms(wide, config.norm_eps) * norm_weight).to(residual.dtype)
+    return collapsed.to(layer_input_dtype or residual.dtype)
 
 
 def post(x: Tensor, residual: Tensor, post_mix: Tensor, comb_mix: Tensor | None) -> Tensor:
@@ -127,12 +129,20 @@ def pre(
     pre_mix: Tensor | str = "own",
     norm_weight: Tensor | None = None,
     projection_input: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Pre:
     new = coefficients(residual, fn, scale, base, projection_input=projection_input, config=config)
     if isinstance(pre_mix, str) and pre_mix == "own":
         pre_mix = new.pre_mix
-    return Pre(collapse(residual, pre_mix, norm_weight=norm_weight, config=config), *new)
+    layer_input = collapse(
+        residual,
+        pre_mix,
+        norm_weight=norm_weight,
+        layer_input_dtype=layer_input_dtype,
+        config=config,
+    )
+    return Pre(layer_input, *new)
 
 
 def post_pre(
@@ -147,10 +157,20 @@ def post_pre(
     pre_mix: Tensor | str = "own",
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostPre:
     residual = post(x, residual, post_mix, comb_mix)
-    rest = pre(residual, fn, scale, base, pre_mix=pre_mix, norm_weight=norm_weight, config=config)
+    rest = pre(
+        residual,
+        fn,
+        scale,
+        base,
+        pre_mix=pre_mix,
+        norm_weight=norm_weight,
+        layer_input_dtype=layer_input_dtype,
+        config=config,
+    )
     return PostPre(residual, *rest, _stream_mean(residual) if stream_mean else None)
 
 
@@ -163,10 +183,17 @@ def post_collapse(
     *,
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostCollapse:
     residual = post(x, residual, post_mix, comb_mix)
-    layer_input = collapse(residual, pre_mix, norm_weight=norm_weight, config=config)
+    layer_input = collapse(
+        residual,
+        pre_mix,
+        norm_weight=norm_weight,
+        layer_input_dtype=layer_input_dtype,
+        config=config,
+    )
     return PostCollapse(residual, layer_input, _stream_mean(residual) if stream_mean else None)
 
 
@@ -177,8 +204,15 @@ def head(
     base: Tensor,
     *,
     norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     logits = _project(residual.flatten(-2), fn, config) * scale + base
     pre_mix = logits.sigmoid() + config.pre_eps
-    return collapse(residual, pre_mix, norm_weight=norm_weight, config=config)
+    return collapse(
+        residual,
+        pre_mix,
+        norm_weight=norm_weight,
+        layer_input_dtype=layer_input_dtype,
+        config=config,
+    )

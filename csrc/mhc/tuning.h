@@ -61,6 +61,10 @@ constexpr int kGenericPrefetchTiles = 2;
 // batch reaches more SMs.
 constexpr int kFullSizeCtasPerSm = 3;
 
+// Without a norm, a half-warp of generic_kernel takes this many K tiles once that still fills the
+// GPU, so that a CTA stages its mixes for more than one load. Reasoned, not measured.
+constexpr int kGenericPartKTiles = 4;
+
 // A cluster is slow to start, so loop_kernel splits a row only until the grid has this many CTAs.
 constexpr int enough_loop_ctas(int sms) { return 3 * sms / 2; }
 

@@ -50,6 +50,14 @@ std::string describe(py::handle object, const char* attribute) {
   return py::str(object.attr(attribute));
 }
 
+std::string describe(std::span<const DType> dtypes) {
+  std::string names;
+  for (const DType dtype : dtypes) {
+    names += concat(names.empty() ? "" : " or ", "torch.", kDTypeNames[static_cast<int>(dtype)]);
+  }
+  return names;
+}
+
 DType from_dlpack(DLDataType type) {
   const auto found = std::ranges::find_if(kDLTypes, [&](DLDataType known) {
     return known.code == type.code && known.bits == type.bits && known.lanes == type.lanes;
@@ -107,11 +115,21 @@ cudaStream_t current_stream_handle(Device device) {
 
 bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), torch.tensor_type); }
 
+DType read_dtype(const char* op, const char* name, py::handle object,
+                 std::span<const DType> allowed) {
+  for (const DType dtype : allowed) {
+    if (object.is(torch.dtypes[static_cast<int>(dtype)])) return dtype;
+  }
+  throw py::type_error(concat(op, ": ", name, " must be ", describe(allowed), ", got ",
+                              std::string(py::repr(object))));
+}
+
 bool are_plain(const py::tuple& values) {
   return std::all_of(values.begin(), values.end(), [](py::handle value) {
     const PyTypeObject* const type = Py_TYPE(value.ptr());
     return type == torch.tensor_type || type == torch.parameter_type || value.is_none() ||
-           type == &PyUnicode_Type || type == &PyBool_Type;
+           type == &PyUnicode_Type || type == &PyBool_Type ||
+           type == Py_TYPE(torch.dtypes[0].ptr());
   });
 }
 
@@ -268,13 +286,9 @@ bool Tensor::overlaps_itself() const {
   return false;
 }
 
-const Tensor& Tensor::require_dtype(std::initializer_list<DType> allowed) const {
+const Tensor& Tensor::require_dtype(std::span<const DType> allowed) const {
   if (std::ranges::find(allowed, dtype_) != allowed.end()) return *this;
-  std::string names;
-  for (const DType dtype : allowed) {
-    names += concat(names.empty() ? "" : " or ", "torch.", kDTypeNames[static_cast<int>(dtype)]);
-  }
-  fail<py::type_error>("must have dtype ", names, ", got ", describe(object_, "dtype"));
+  fail<py::type_error>("must have dtype ", describe(allowed), ", got ", describe(object_, "dtype"));
 }
 
 const Tensor& Tensor::require_device(Device device) const {

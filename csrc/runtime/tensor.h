@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
+#include <span>
 
 #include "runtime/common.h"
 #include "runtime/gpu.h"
@@ -30,6 +31,10 @@ StreamGuard current_stream(Device device);
 cudaStream_t current_stream_handle(Device device);
 
 bool is_tensor(py::handle object);
+
+// Reads the argument `name` of `op`, which must be one of these as a torch.dtype.
+DType read_dtype(const char* op, const char* name, py::handle object,
+                 std::span<const DType> allowed);
 
 // Of a call's arguments: whether none can intercept it, as a subclass of Tensor might.
 bool are_plain(const py::tuple& values);
@@ -77,7 +82,10 @@ class Tensor {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data_); }  // 0 if it is empty
 
   // Checks, which chain. Each names the argument, what it must be and what it was.
-  const Tensor& require_dtype(std::initializer_list<DType> allowed) const;
+  const Tensor& require_dtype(std::span<const DType> allowed) const;
+  const Tensor& require_dtype(std::initializer_list<DType> allowed) const {
+    return require_dtype(std::span(allowed));
+  }
   const Tensor& require_device(Device device) const;
   const Tensor& require_rank(int rank) const;
   const Tensor& require_shape(const Shape& shape) const;

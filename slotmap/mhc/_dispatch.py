@@ -17,7 +17,8 @@ from slotmap.mhc import _dtensor, _eager
 from slotmap.mhc._autograd import EagerCall
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
 from slotmap.mhc._eager import run_eager
-from slotmap.mhc._ops import FOLLOW_THE_RESIDUAL, OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
+from slotmap.mhc._limits import DTYPES
+from slotmap.mhc._ops import OPS, OPTIONAL_TENSORS, RESULTS, Call, made_results
 from slotmap.mhc._out import copy_to_out, is_frozen
 from slotmap.mhc._recompute import SCOPE, step_back, take_over
 from slotmap.mhc._schema import spell
@@ -61,19 +62,20 @@ def dispatch(
 
 
 def _autocast(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Under autocast a sublayer's output is narrower than the residual that it joins."""
+    """Casts to the residual's dtype the activations that the kernels would otherwise refuse."""
     names = OPS[op].arguments
     residual = arguments[names.index("residual")]
     if not isinstance(residual, Tensor):
         return arguments
     if not torch.is_autocast_enabled("cuda" if residual.is_cuda else "cpu"):
         return arguments
-    return tuple(
-        value.to(residual.dtype)
-        if name in FOLLOW_THE_RESIDUAL and isinstance(value, Tensor) and value.is_floating_point()
-        else value
-        for name, value in zip(names, arguments, strict=True)
-    )
+    cast = list(arguments)
+    for index, (name, value) in enumerate(zip(names, arguments, strict=True)):
+        if name in ("x", "projection_input") and isinstance(value, Tensor):
+            is_taken = name == "x" and residual.dtype == torch.float32 and value.dtype in DTYPES
+            if value.is_floating_point() and not is_taken:
+                cast[index] = value.to(residual.dtype)
+    return tuple(cast)
 
 
 def _is_plain_output(out: Tensor) -> bool:
@@ -116,6 +118,9 @@ def _check_types(op: str, call: Call, out: Tensor | None) -> None:
         if name in RESULTS:
             if not isinstance(value, bool):
                 raise TypeError(f"mhc.{op}: {name} must be a bool, got {type(value).__name__}")
+        elif name == "layer_input_dtype":
+            if value is not None and not isinstance(value, torch.dtype):
+                raise TypeError(f"mhc.{op}: {name} must be a torch.dtype, got {value!r}")
         elif not (
             (value is None and name in OPTIONAL_TENSORS)
             or (isinstance(value, str) and name == "pre_mix")

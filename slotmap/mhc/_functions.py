@@ -1,5 +1,6 @@
 """The seven functions of `slotmap.mhc`."""
 
+import torch
 from torch import Tensor
 from torch.cuda import Stream
 
@@ -17,6 +18,7 @@ def pre(
     pre_mix: Tensor | str = "own",
     norm_weight: Tensor | None = None,
     projection_input: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     side_stream: Stream | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Pre:
@@ -27,6 +29,7 @@ def pre(
             from the previous sublayer, or "first" to take stream 0.
         norm_weight: `[H]`. If given, the layer input goes through an RMSNorm with this gain.
         projection_input: `[..., K]`, projected by an `fn` of K columns in place of the streams.
+        layer_input_dtype: bf16 or fp16 rounds the layer input of an fp32 residual once more.
         side_stream: Where the three mixes may be computed. Before you read them, or write to the
             residual or a weight, run `current.wait_stream(side_stream)`.
 
@@ -34,7 +37,7 @@ def pre(
         `layer_input [..., H]`, `post_mix [..., n]`, `comb_mix [..., n, n]` and the newly computed
         `pre_mix [..., n]`.
     """
-    arguments = residual, fn, scale, base, pre_mix, norm_weight, projection_input
+    arguments = residual, fn, scale, base, pre_mix, norm_weight, projection_input, layer_input_dtype
     return Pre._make(dispatch("pre", arguments, config, None, side_stream))
 
 
@@ -49,7 +52,7 @@ def post(
     """Mixes a sublayer's output `x [..., H]` into the streams, and returns the new residual.
 
     `post_mix` is `[..., n]` or `[..., n, 1]`. Without a `comb_mix` each stream keeps itself.
-    `out` takes the result, and may be `residual`.
+    Beside an fp32 residual, `x` may be bf16 or fp16. `out` takes the result, and may be `residual`.
     """
     return dispatch("post", (x, residual, post_mix, comb_mix), DEFAULT_CONFIG, out)[0]
 
@@ -66,6 +69,7 @@ def post_pre(
     pre_mix: Tensor | str = "own",
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
+    layer_input_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     side_stream: Stream | None = None,
     config: Config = DEFAULT_CONFIG,
@@ -76,7 +80,8 @@ def post_pre(
         The new `residual`, the four results of `pre`, and `stream_mean [..., H]`, the mean of the
         new residual's streams, or None unless it was asked for.
     """
-    arguments = x, residual, post_mix, comb_mix, fn, scale, base, pre_mix, norm_weight, stream_mean
+    options = pre_mix, norm_weight, stream_mean, layer_input_dtype
+    arguments = x, residual, post_mix, comb_mix, fn, scale, base, *options
     return PostPre._make(dispatch("post_pre", arguments, config, out, side_stream))
 
 
@@ -99,10 +104,11 @@ def collapse(
     pre_mix: Tensor | str,
     *,
     norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     """The layer input of `pre` alone, for a `pre_mix` that is a `[..., n]` tensor or "first"."""
-    return dispatch("collapse", (residual, pre_mix, norm_weight), config)[0]
+    return dispatch("collapse", (residual, pre_mix, norm_weight, layer_input_dtype), config)[0]
 
 
 def post_collapse(
@@ -114,6 +120,7 @@ def post_collapse(
     *,
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
+    layer_input_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostCollapse:
@@ -124,7 +131,16 @@ def post_collapse(
     Returns:
         The new `residual`, `layer_input`, and `stream_mean` or None.
     """
-    arguments = x, residual, post_mix, comb_mix, pre_mix, norm_weight, stream_mean
+    arguments = (
+        x,
+        residual,
+        post_mix,
+        comb_mix,
+        pre_mix,
+        norm_weight,
+        stream_mean,
+        layer_input_dtype,
+    )
     return PostCollapse._make(dispatch("post_collapse", arguments, config, out))
 
 
@@ -135,7 +151,8 @@ def head(
     base: Tensor,
     *,
     norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     """The model's last collapse, `[..., H]`. `fn` is `[n, n * H]`, `scale` `[1]`, `base` `[n]`."""
-    return dispatch("head", (residual, fn, scale, base, norm_weight), config)[0]
+    return dispatch("head", (residual, fn, scale, base, norm_weight, layer_input_dtype), config)[0]

@@ -151,7 +151,11 @@ class HyperConnection(_Mixer):
         )
 
     def forward(
-        self, x: Tensor | None, *streams: Tensor | None, norm_weight: Tensor | None = None
+        self,
+        x: Tensor | None,
+        *streams: Tensor | None,
+        norm_weight: Tensor | None = None,
+        layer_input_dtype: torch.dtype | None = None,
     ) -> tuple[Any, ...]:
         """Mixes `x` into the streams, and collapses them into the next sublayer's input.
 
@@ -162,20 +166,23 @@ class HyperConnection(_Mixer):
                 them, every stream starts as `x`, and keeps its dtype. If `x` is None: the residual,
                 and then `pre_mix` if it is carried.
             norm_weight: `[H]`. If given, the layer input goes through an RMSNorm with this gain.
+            layer_input_dtype: The sublayer's, bf16 or fp16, if the streams are fp32.
 
         Returns:
             The layer input `[..., H]`, and then the streams: `residual [..., n, H]`, `post_mix`,
             `comb_mix` or None, and `pre_mix` if it is carried.
         """
         is_carried = self.pre_mix == "carried"
-        if streams or x is None:
+        if x is None or streams:
             residual, post_mix, comb_mix, pre_mix = self._unpack(x, streams)
         else:
-            x, residual, pre_mix = None, self._spread(x), "first" if is_carried else "own"
+            residual, pre_mix = self._spread(x), "first" if is_carried else "own"
+            x = None
         weights = self.fn, self.scale, self.base
         options: dict[str, Any] = {
             "pre_mix": pre_mix,
             "norm_weight": norm_weight,
+            "layer_input_dtype": layer_input_dtype,
             "config": self.config,
         }
         new: Pre | PostPre
@@ -214,11 +221,19 @@ class HyperHead(_Mixer):
     """
 
     def forward(
-        self, x: Tensor | None, *streams: Tensor | None, norm_weight: Tensor | None = None
+        self,
+        x: Tensor | None,
+        *streams: Tensor | None,
+        norm_weight: Tensor | None = None,
+        layer_input_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Takes what a `HyperConnection` takes, and returns the hidden state, `[..., H]`."""
         residual, post_mix, comb_mix, pre_mix = self._unpack(x, streams)
-        options: dict[str, Any] = {"norm_weight": norm_weight, "config": self.config}
+        options: dict[str, Any] = {
+            "norm_weight": norm_weight,
+            "layer_input_dtype": layer_input_dtype,
+            "config": self.config,
+        }
         if self.pre_mix == "carried":
             if x is None:
                 return _functions.collapse(residual, pre_mix, **options)

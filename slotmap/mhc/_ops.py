@@ -22,29 +22,30 @@ POST = ("x", "residual", "post_mix", "comb_mix")
 PROJECTION_WEIGHTS = ("fn", "scale", "base")
 _COLLAPSE = ("pre_mix", "norm_weight")
 _NEW_MIXES = ("new_post_mix", "new_comb_mix", "new_pre_mix")
+_DTYPE = "layer_input_dtype"
 
 OPS = {
     "pre": Op(
-        ("residual", *PROJECTION_WEIGHTS, *_COLLAPSE, "projection_input"),
+        ("residual", *PROJECTION_WEIGHTS, *_COLLAPSE, "projection_input", _DTYPE),
         ("layer_input", *_NEW_MIXES),
     ),
     "post": Op(POST, ("new_residual",), takes_config=False),
     "post_pre": Op(
-        (*POST, *PROJECTION_WEIGHTS, *_COLLAPSE, "stream_mean"),
+        (*POST, *PROJECTION_WEIGHTS, *_COLLAPSE, "stream_mean", _DTYPE),
         ("new_residual", "layer_input", *_NEW_MIXES, "stream_mean"),
     ),
     "coefficients": Op(("residual", *PROJECTION_WEIGHTS, "projection_input"), _NEW_MIXES),
-    "collapse": Op(("residual", *_COLLAPSE), ("layer_input",)),
+    "collapse": Op(("residual", *_COLLAPSE, _DTYPE), ("layer_input",)),
     "post_collapse": Op(
-        (*POST, *_COLLAPSE, "stream_mean"), ("new_residual", "layer_input", "stream_mean")
+        (*POST, *_COLLAPSE, "stream_mean", _DTYPE), ("new_residual", "layer_input", "stream_mean")
     ),
-    "head": Op(("residual", *PROJECTION_WEIGHTS, "norm_weight"), ("layer_input",)),
+    "head": Op(("residual", *PROJECTION_WEIGHTS, "norm_weight", _DTYPE), ("layer_input",)),
 }
 
 
 class Operand(NamedTuple):
     dims: str  # a letter each, such as "tnH": the tokens, n streams and H columns
-    is_fp32: bool  # else it has the residual's dtype, unless it is a weight
+    is_fp32: bool  # else it is a weight, or an activation
     is_weight: bool  # every other tensor has a row for each token
     is_optional: bool
     is_result: bool
@@ -54,7 +55,6 @@ _OPERANDS = {name: Operand(**row) for name, row in _C.MHC_OPERANDS.items()}
 WEIGHTS = tuple(name for name, row in _OPERANDS.items() if row.is_weight)
 OPTIONAL_TENSORS = tuple(name for name, row in _OPERANDS.items() if row.is_optional)
 RESULTS = {name: row for name, row in _OPERANDS.items() if row.is_result}
-FOLLOW_THE_RESIDUAL = ("x", "projection_input")  # in dtype, under autocast
 
 
 def has_comb(fn: Any, residual: Any) -> bool:

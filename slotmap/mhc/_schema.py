@@ -35,6 +35,8 @@ def _type(name: str) -> str:
         return FIELD_TYPES[name].__name__ + "?" * (name in OPTIONAL_FIELDS)
     if name == "pre_mix_word":
         return "str"
+    if name == "layer_input_dtype":
+        return "ScalarType?"
     return "bool" if name in _FLAGS else "Tensor" + "?" * (name in (*OPTIONAL_TENSORS, "pre_mix"))
 
 

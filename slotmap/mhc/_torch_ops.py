@@ -52,12 +52,13 @@ def _fake(op: str, *values: Any) -> list[Tensor]:
 
     *tokens, n, hidden = residual.shape
     sizes = {"n": n, "H": hidden, "S": 1 + call["base"].numel() if "base" in call else 0}
+    dtypes = {"layer_input": call.get("layer_input_dtype")}
     return [
         residual.new_empty(
-            [*tokens, *(sizes[dim] for dim in row.dims[1:])],
-            dtype=torch.float32 if row.is_fp32 else None,
+            [*tokens, *(sizes[dim] for dim in RESULTS[name].dims[1:])],
+            dtype=torch.float32 if RESULTS[name].is_fp32 else dtypes.get(name),
         )
-        for row in (RESULTS[name] for name in made_results(op, call))
+        for name in made_results(op, call)
     ]
 
 

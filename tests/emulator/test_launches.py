@@ -41,9 +41,9 @@ def test_without_clusters_the_bits_are_the_same(tokens, where):
     assert _C.mhc_last_plan() == "splitk"
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "n"), [(1, 4096, 4), (1, 4160, 4), (2, 4096, 3)])
-def test_a_small_gpu_gets_no_cluster_that_it_cannot_run(tokens, hidden, n):
-    case = make_case(tokens, hidden, n)
+@pytest.mark.parametrize("hidden", [4096, 4160])
+def test_a_small_gpu_gets_no_cluster_that_it_cannot_run(hidden):
+    case = make_case(1, hidden)
 
     def run():
         collapsed = mhc.collapse(case.residual, case.pre_mix, norm_weight=case.gain)

@@ -1,5 +1,6 @@
 """One small call down every kernel and dispatch path, for compute-sanitizer to watch."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from tests.mhc.cases import (
     assert_activations_close,
     assert_coefficients_close,
     assert_pre_close,
+    assert_same_bits,
     exact,
     make_case,
 )
@@ -117,7 +119,9 @@ def test_the_gemm_kernels_pipeline_wraps(force_plan, tokens, hidden, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("n", "hidden"), [(4, 520), (7, 259)])
+@pytest.mark.parametrize(
+    ("n", "hidden"), [(4, 520), (1, 516), (2, 1302), (3, 2564), (4, 131), (5, 68), (7, 259)]
+)
 def test_each_generic_kernel(n, hidden, dtype):
     case = make_case(10, hidden, n, dtype, "cpu", weight_dtype=dtype)
     check_post_pre("splitk", case, "own")
@@ -132,15 +136,24 @@ def test_a_vector_a_thread_with_a_norm(hidden, dtype):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden"),
-    [(2, 2056), (400, 2056), (400, 24584)],
+    [(2, 2056), (400, 2056), (200, 24584)],
     ids=["cluster", "loop", "held in the output"],
 )
 def test_each_split_of_a_row(tokens, hidden):
-    case = make_case(tokens, hidden, n=1 if hidden > 4096 else 4, device="cpu")
+    case = make_case(tokens, hidden, device="cpu")
     assert_activations_close(
         run("collapse", case.residual, "first", norm_weight=case.gain),
         exact("collapse", case.residual, "first", norm_weight=case.gain),
     )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "hidden"),
+    [(2, 2, 24580), (2, 3, 24581), (420, 2, 4100)],
+    ids=["collapsed twice", "collapsed twice, in scalars", "several K tiles without a norm"],
+)
+def test_the_generic_kernels_long_rows(tokens, n, hidden):
+    check_streams(make_case(tokens, hidden, n, device="cpu"))
 
 
 def test_two_passes_over_the_workspace():
@@ -156,3 +169,31 @@ def test_broadcast_residual():
     result = run("pre", x.unsqueeze(1).expand(-1, 4, -1), *weights, projection_input=x)
     residual = case.x.unsqueeze(1).expand(-1, 4, -1)
     assert_pre_close(result, exact("pre", residual, *weights, projection_input=case.x))
+
+
+@pytest.mark.parametrize("plan", ["sm90_fused", "splitk"])
+@pytest.mark.parametrize(
+    ("n", "hidden", "dtype"),
+    [(4, 1216, torch.bfloat16), (4, 4096, torch.float32), (3, 130, torch.float16)],
+)
+def test_post_reads_a_broadcast_residual_where_it_lies(
+    n, hidden, dtype, plan, force_plan, monkeypatch
+):
+    force_plan(plan)
+    case = make_case(11, hidden, n, dtype)
+    case.residual = case.residual[:, :1].clone().expand_as(case.residual)
+    packed = replace(case, residual=case.residual.contiguous())
+
+    def every_op(case):
+        split = mhc.post_collapse(*case.post_args, case.pre_mix, norm_weight=case.gain)
+        return mhc.post(*case.post_args), *split, *case.post_pre()
+
+    expected = every_op(packed)
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: pytest.fail("it was copied"))
+    assert_same_bits(every_op(case), expected)
+
+
+def test_post_on_a_broadcast_residual_in_two_passes():
+    case = make_case(3100, 4, n=8)
+    case.residual = case.residual[:, :1].clone().expand_as(case.residual)
+    assert_same_bits(case.post_pre(), replace(case, residual=case.residual.contiguous()).post_pre())

@@ -88,9 +88,9 @@ struct Columns {
 };
 
 // Post, on all of the first `count` streams.
-template <class T, int kSize, size_t kStreams>
+template <class T, class X, int kSize, size_t kStreams>
 SLOTMAP_DEVICE std::array<Packed<T, kSize>, kStreams> posted(
-    std::array<Packed<T, kSize>, kStreams> streams, const Packed<T, kSize> x,
+    std::array<Packed<T, kSize>, kStreams> streams, const Packed<X, kSize> x,
     const PostMixes<kStreams>& mixes, int count = kStreams) {
   const Columns before(streams, count);
 #pragma unroll

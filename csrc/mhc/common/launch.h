@@ -8,8 +8,9 @@
 namespace slotmap::mhc {
 
 inline bool evicts_inputs_first(const Params& params, const Gpu& gpu) {
-  const int rows = (params.x ? params.num_streams : 0) + (params.layer_input ? 1 : 0);
-  const int64_t result_bytes = params.num_tokens * rows * params.hidden * size_of(params.dtype);
+  const int column_bytes = (params.x ? params.num_streams * size_of(params.dtype) : 0) +
+                           (params.layer_input ? size_of(params.layer_input_dtype) : 0);
+  const int64_t result_bytes = params.num_tokens * params.hidden * column_bytes;
   return result_bytes <= gpu.l2_bytes * tuning::kEvictFirstL2Fraction;
 }
 

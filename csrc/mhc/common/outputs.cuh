@@ -6,25 +6,30 @@
 
 namespace slotmap::mhc {
 
-// The one store of the layer input: the collapse, after its norm if the call has one.
+// The one store of the layer input: the collapse, after its norm if the call has one, and rounded
+// once more if the layer input is narrower than the residual's T.
 template <class T>
 class LayerInput {
  public:
-  // locate(tensor) returns the thread's first column of its token in a [T, H] tensor. It is called
-  // here so that no address is worked out inside a kernel's loop.
-  template <class Locate>
-  SLOTMAP_DEVICE LayerInput(const Params& params, Locate locate)
-      : first_(locate(params.layer_input)) {}
+  // `index` is that of the thread's first element. Make this outside a kernel's loop, which then
+  // works out no address.
+  SLOTMAP_DEVICE LayerInput(const Params& params, int64_t index)
+      : dtype_(dtype_beside<T>(params.layer_input_dtype)),
+        first_(ptx::opaque(static_cast<char*>(params.layer_input) + index * size_of(dtype_))) {}
 
   // At `offset` columns past the first. Unless kVectorized, it stops after `count` elements.
   template <bool kVectorized = true, int kSize>
   SLOTMAP_DEVICE void store(const Packed<T, kSize>& values, int offset, int count = kSize) const {
-    if constexpr (kVectorized) return mhc::store(first_ + offset, values);
-    store_up_to(first_ + offset, count, values);
+    with_type_beside<T>(dtype_, [&]<class U>(U) {
+      U* const to = static_cast<U*>(first_) + offset;
+      if constexpr (kVectorized) return mhc::store(to, convert<U>(values));
+      store_up_to(to, count, convert<U>(values));
+    });
   }
 
  private:
-  T* const first_;
+  const DType dtype_;
+  void* const first_;
 };
 
 // The optional outputs that are made of the streams after post. Some kernels read the streams again

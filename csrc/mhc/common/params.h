@@ -110,7 +110,7 @@ struct Params : Tensors {
   DType dtype;          // of the residual
   // Always set. Each is `dtype`, unless that is fp32: then it may also be bf16 or fp16.
   DType x_dtype, layer_input_dtype;
-  bool is_broadcast;
+  bool is_broadcast;          // the streams of `residual` are one row, which no projection reads
   bool residual_stays_in_l2;  // see tuning.h
   Collapse collapse;
   Config config;
@@ -147,7 +147,7 @@ struct Params : Tensors {
   // The rest of the call, once post has run.
   Params after_post() const {
     Params later = *this;
-    if (x) later.residual = new_residual;
+    if (x) later.residual = new_residual, later.is_broadcast = false;
     later.x = nullptr;
     return later;
   }

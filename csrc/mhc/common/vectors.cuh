@@ -34,6 +34,22 @@ SLOTMAP_HOST_DEVICE void with_type(DType dtype, Body body) {
   }
 }
 
+// The dtype of x or the layer input, beside a residual of T. It is known at compile time unless T
+// is fp32, so only the fp32 kernels pay for a branch.
+template <class T>
+SLOTMAP_DEVICE DType dtype_beside(DType dtype) {
+  return std::is_same_v<T, float> ? dtype : kDTypeOf<T>;
+}
+
+template <class T, class Body>
+SLOTMAP_DEVICE void with_type_beside(DType dtype, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    with_type(dtype, body);
+  } else {
+    body(T{});
+  }
+}
+
 template <int kSize>
 using Floats = std::array<float, kSize>;
 
@@ -77,6 +93,41 @@ SLOTMAP_DEVICE Packed<T, kSize> narrow(const std::array<float, kSize>& values) {
     }
   }
   return packed;
+}
+
+template <class To, class From, int kSize>
+SLOTMAP_DEVICE Packed<To, kSize> convert(const Packed<From, kSize> packed) {
+  if constexpr (std::is_same_v<To, From>) {
+    return packed;
+  } else {
+    return narrow<To>(widen(packed));
+  }
+}
+
+// A load whose type is known at run time, in two steps, so that nothing waits for it until it is
+// widened. load(U{}) returns a Packed<U>, whose bits fill the start of a Packed<T>.
+template <class T, class Load>
+SLOTMAP_DEVICE auto load_raw(DType dtype, Load load) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::kFloat32) return load(float{});
+    const auto halves = load(bf16{});
+    decltype(load(float{})) raw{};
+    memcpy(&raw, &halves, sizeof halves);
+    return raw;
+  } else {
+    return load(T{});
+  }
+}
+
+template <class T, int kSize>
+SLOTMAP_DEVICE Floats<kSize> widen_raw(DType dtype, const Packed<T, kSize>& raw) {
+  Floats<kSize> values;
+  with_type_beside<T>(dtype, [&]<class U>(U) {
+    Packed<U, kSize> packed;
+    memcpy(&packed, &raw, sizeof packed);
+    values = widen(packed);
+  });
+  return values;
 }
 
 // These need an address aligned as a Packed is.

@@ -41,8 +41,8 @@ cudaStream_t read_stream(const std::string& op, py::handle stream, Device device
 void describe(Call& call) {
   auto& tensors = call.tensors;
   Params& params = call.params;
-  const bool reads_whole_streams = tensors["x"] || (tensors["fn"] && !tensors["projection_input"]);
-  params.is_broadcast = tensors["residual"].stride(-2) == 0 && !reads_whole_streams;
+  const bool is_projected = tensors["fn"] && !tensors["x"] && !tensors["projection_input"];
+  params.is_broadcast = tensors["residual"].stride(-2) == 0 && !is_projected;
   if (params.is_broadcast) tensors["residual"] = tensors["residual"].select(-2, 0);
   Call::pack_and_bind(tensors, params);
   for (int id = 0; id < kNumOperands; ++id) {

@@ -6,8 +6,7 @@
 namespace slotmap::mhc {
 namespace {
 
-constexpr std::initializer_list<DType> kFloats = {DType::kBFloat16, DType::kFloat16,
-                                                  DType::kFloat32};
+constexpr DType kFloats[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 
 }  // namespace
 
@@ -50,7 +49,9 @@ py::dict describe_operands() {
 Op::Op(const std::string& name, const std::vector<std::string>& arguments,
        const std::vector<std::string>& results)
     : name_("mhc." + name) {
-  for (const std::string& argument : arguments) arguments_.push_back(find_operand(argument));
+  for (const std::string& argument : arguments) {
+    arguments_.push_back(find_operand(argument == "layer_input_dtype" ? "layer_input" : argument));
+  }
   for (const std::string& result : results) results_.push_back(find_operand(result));
   for (const Id id : results_) makes_[id] = true;
 }
@@ -69,11 +70,14 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
   std::memcpy(&params.config, PyBytes_AS_STRING(config.ptr()), sizeof(Config));
 
   ByOperand<py::handle> given{};
+  py::handle layer_input_dtype = Py_None;
   for (size_t i = 0; i < op.arguments_.size(); ++i) {
     const Id id = op.arguments_[i];
     PyObject* const value = PyTuple_GET_ITEM(arguments.ptr(), i);
     if (id->role != Role::kResult) {
       if (value != Py_None || id->role != Role::kOptional) given[id] = value;
+    } else if (id == "layer_input") {
+      layer_input_dtype = value;
     } else if (PyBool_Check(value)) {
       makes[id] = value == Py_True;
     } else {
@@ -84,8 +88,13 @@ Call::Call(const Op& op, py::handle arguments, py::handle config)
 
   // These come first, since they set the sizes to which the rest are held.
   read_residual(given["residual"]);
+  if (given["x"]) read_x(given["x"]);
+  if (!layer_input_dtype.is_none()) {
+    params.layer_input_dtype =
+        read_dtype(op_, "layer_input_dtype", layer_input_dtype, dtypes_beside_residual());
+  }
   if (given["fn"]) read_projection(given["projection_input"], given["fn"]);
-  if (given["x"] && given["fn"] && bool(given["comb_mix"]) != makes["new_comb_mix"]) {
+  if (given["x"] && makes["new_post_mix"] && bool(given["comb_mix"]) != makes["new_comb_mix"]) {
     throw py::type_error(concat(op_, ": comb_mix must be ",
                                 given["comb_mix"] ? "None, as fn has no rows for one, got a value"
                                                   : "a tensor, as fn has rows for one, got None"));
@@ -110,6 +119,17 @@ void Call::read_residual(py::handle object) {
   params.hidden = residual.size(-1);
   params.num_tokens = residual.numel() / (params.num_streams * params.hidden);
   params.dtype = params.x_dtype = params.layer_input_dtype = residual.dtype();
+}
+
+// A sublayer may be narrower than an fp32 residual.
+std::span<const DType> Call::dtypes_beside_residual() const {
+  return params.dtype == DType::kFloat32 ? std::span<const DType>(kFloats)
+                                         : std::span(&params.dtype, 1);
+}
+
+void Call::read_x(py::handle object) {
+  tensors["x"] = read("x", object);
+  params.x_dtype = tensors["x"].dtype();
 }
 
 void Call::read_projection(py::handle projection_input, py::handle fn_object) {
@@ -154,6 +174,8 @@ Tensor Call::read_any_shape(Id id, py::handle object) const {
   Tensor tensor = Tensor::input(op_, id->name, object);
   if (id->kind == Kind::kWeight) {
     tensor.require_dtype(kFloats);
+  } else if (id == "x") {
+    tensor.require_dtype(dtypes_beside_residual());
   } else {
     tensor.require_dtype({dtype_of(id)});
   }

@@ -1,6 +1,8 @@
 // An mHC op as Python sees it: a choice among post, the projection and the collapse.
 #pragma once
 
+#include <span>
+
 #include "mhc/op/operands.h"
 
 namespace slotmap::mhc {
@@ -60,6 +62,8 @@ class Call {
 
  private:
   void read_residual(py::handle object);
+  std::span<const DType> dtypes_beside_residual() const;
+  void read_x(py::handle object);
   void read_projection(py::handle projection_input, py::handle fn);
   Collapse choose_collapse(py::handle pre_mix) const;
   Tensor read_any_shape(Id id, py::handle object) const;

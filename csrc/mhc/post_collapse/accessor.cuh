@@ -7,29 +7,29 @@ namespace slotmap::mhc::post_collapse {
 
 // A bit mask of what a kernel does. It is a template argument, since a run-time branch would keep
 // the loads on its two sides from being in flight together. Such a kernel takes four streams, in
-// rows of whole vectors. kAnyWork takes any shape, and reads the mask from its parameters.
+// rows of whole vectors. With kAnyWork, a kernel reads the mask and n from its parameters.
 enum Work { kPost = 1, kCollapse = 2, kNorm = 4 };
 constexpr int kAnyWork = 0;
 
 struct KernelParams : Params {
   int64_t first_token;
-  int work, part_columns;
+  int work;
+  int part_columns;  // of a CTA, or in generic_kernel of a half-warp
   bool evicts_first, prefetches;
-  bool holds_in_shared;  // where loop_kernel's collapse waits for its norm; else in layer_input
+  bool holds_in_shared;  // whether the collapse waits there for its norm
 };
 
-// Addresses kWidth columns of one token, in every tensor.
-template <class T, int kWidth, int kWork>
+// Addresses kWidth columns of one token, in every tensor. It takes up to kStreams streams, and
+// kVectorized promises rows of whole vectors.
+template <class T, int kWidth, int kWork, int kStreams = kTunedStreams, bool kVectorized = true>
 class TileAccessor {
  public:
-  static constexpr bool kVectorized = kWork != kAnyWork;
-  static constexpr int kStreams = kVectorized ? kTunedStreams : kMaxStreams;
   using Vector = Packed<T, kWidth>;
-  using RawGain = Packed<float, kWidth>;  // the bits as memory holds them, in whichever dtype
+  using RawGain = Packed<float, kWidth>;  // see load_raw()
 
   struct Inputs {
     std::array<Vector, kStreams> streams;
-    Vector x;
+    Vector raw_x;
   };
 
   struct TokenMixes {
@@ -50,11 +50,11 @@ class TileAccessor {
         in_streams_(token_ * params.hidden * n() + begin_),
         column_(column) {}
 
-  SLOTMAP_DEVICE bool has(Work flag) const { return (kVectorized ? kWork : p_.work) & flag; }
+  SLOTMAP_DEVICE bool has(Work flag) const { return (kWork == kAnyWork ? p_.work : kWork) & flag; }
   SLOTMAP_DEVICE int part_size() const { return min(p_.part_columns, p_.hidden - begin_); }
   SLOTMAP_DEVICE int column() const { return column_; }
   SLOTMAP_DEVICE bool is_in_part() const { return column_ < part_size(); }
-  SLOTMAP_DEVICE void advance() { column_ += blockDim.x * kWidth; }
+  SLOTMAP_DEVICE void advance(int columns) { column_ += columns; }
 
   // Starts all that the thread will read towards L2.
   SLOTMAP_DEVICE void prefetch() const {
@@ -63,7 +63,7 @@ class TileAccessor {
       if (reads_stream(i)) ptx::prefetch_l2(stream(i));
     }
     if (has(kPost)) {
-      ptx::prefetch_l2(in_row(p_.x));
+      with_type_beside<T>(p_.x_dtype, [&]<class X>(X) { ptx::prefetch_l2(in_row<X>(p_.x)); });
       ptx::prefetch_l2(p_.post_mix + token_ * n());
       if (p_.comb_mix) ptx::prefetch_l2(p_.comb_mix + token_ * n() * n());
     }
@@ -72,7 +72,7 @@ class TileAccessor {
   }
 
   SLOTMAP_DEVICE Inputs read_inputs() const {
-    const auto read_once = [&](const T* from) {
+    const auto read_once = [&](const auto* from) {
       if constexpr (kVectorized) return load_once<kWidth>(from, load_policy_);
       return read(from);
     };
@@ -81,41 +81,50 @@ class TileAccessor {
     for (int i = 0; i < kStreams; ++i) {
       if (reads_stream(i)) inputs.streams[i] = read_once(stream(i));
     }
-    if (has(kPost)) inputs.x = read_once(in_row(p_.x));
+    if (has(kPost)) {
+      inputs.raw_x =
+          load_raw<T>(p_.x_dtype, [&]<class X>(X) { return read_once(in_row<X>(p_.x)); });
+    }
     return inputs;
   }
 
   // Call it after read_inputs(). The compiler may move the mixes to uniform registers right here,
   // and a load that came later would wait for their whole trip to memory.
   SLOTMAP_DEVICE TokenMixes read_mixes() const {
+    static_assert(kWork != kAnyWork);
     TokenMixes mixes{};
     if (has(kPost)) {
-      mixes.post = read_post_mixes<kStreams, kVectorized>(p_.post_mix, p_.comb_mix, p_.comb_mix,
-                                                          token_, n());
+      mixes.post = read_post_mixes<kStreams>(p_.post_mix, p_.comb_mix, p_.comb_mix, token_);
     }
-    if (has(kCollapse) && !takes_first()) {
-      mixes.pre = read_mix<kStreams, kVectorized>(p_.pre_mix, token_, n());
-    }
+    if (has(kCollapse) && !takes_first()) mixes.pre = read_mix<kStreams>(p_.pre_mix, token_);
     return mixes;
   }
 
-  // Separate from widen_gain(), so that nothing waits for the gain until it is needed.
+  // The same into shared memory, for any n. The whole CTA calls it, and a thread copies one mix.
+  // Streams past n are zeros. With -0 as their mix they change no bit, and post needs no branches.
+  SLOTMAP_DEVICE void stage_mixes(TokenMixes& shared) const {
+#pragma unroll 1
+    for (unsigned index = threadIdx.x; index < kStreams * kStreams; index += blockDim.x) {
+      const int i = index / kStreams, j = index % kStreams;
+      float comb = -0.f, post = 0.f, pre = 0.f;
+      if (const int64_t row = token_ * n() + i; i < n() && j < n()) {
+        comb = p_.comb_mix ? p_.comb_mix[row * n() + j] : i == j;
+        if (has(kPost)) post = p_.post_mix[row];
+        if (has(kCollapse) && !takes_first()) pre = p_.pre_mix[row];
+      }
+      shared.post.comb[i][j] = comb;
+      if (j == 0) shared.post.post[i] = post, shared.pre[i] = pre;
+    }
+    __syncthreads();
+  }
+
   SLOTMAP_DEVICE RawGain read_gain() const {
-    if (has_wide_gain()) return read(static_cast<const float*>(gain()));
-    const auto halves = read(static_cast<const bf16*>(gain()));
-    RawGain raw{};
-    memcpy(&raw, &halves, sizeof halves);
-    return raw;
+    return load_raw<float>(p_.norm_weight.dtype,
+                           [&]<class W>(W) { return read(static_cast<const W*>(gain())); });
   }
 
   SLOTMAP_DEVICE Floats<kWidth> widen_gain(const RawGain& raw) const {
-    Floats<kWidth> values;
-    with_type(p_.norm_weight.dtype, [&]<class U>(U) {
-      Packed<U, kWidth> packed;
-      memcpy(&packed, &raw, sizeof packed);
-      values = widen(packed);
-    });
-    return values;
+    return widen_raw(p_.norm_weight.dtype, raw);
   }
 
   // Writes the new residual and the optional outputs. Returns the collapse, if the work includes
@@ -123,8 +132,8 @@ class TileAccessor {
   SLOTMAP_DEVICE Vector mix(Inputs inputs, const TokenMixes& mixes) const {
     auto& streams = inputs.streams;
     if (has(kPost)) {
-      const auto x = widen(inputs.x);
-      const Columns before(streams, n());
+      const auto x = widen_raw(p_.x_dtype, inputs.raw_x);
+      const Columns before(streams);  // any past n add nothing: see stage_mixes()
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) {
         if (j >= n()) break;
@@ -140,13 +149,22 @@ class TileAccessor {
     if (!has(kCollapse)) return {};
     const Columns after(streams, n());
     store_stream_outputs(p_, after, [&](void* to, Vector vector) { write(in_row(to), vector); });
-    return takes_first() ? streams[0] : narrow<T>(after.collapse(mixes.pre));
+    return collapse(streams[0], after, mixes);
+  }
+
+  // What mix() returned in this thread, from the streams as it left them.
+  SLOTMAP_DEVICE Vector collapse_again(const TokenMixes& mixes) const {
+    std::array<Vector, kStreams> streams{};
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) {
+      if (reads_stream(i))
+        streams[i] = read(has(kPost) ? in_stream(p_.new_residual, i) : stream(i));
+    }
+    return collapse(streams[0], Columns(streams, n()), mixes);
   }
 
   SLOTMAP_DEVICE void store_layer_input(const Vector& values) const {
-    const LayerInput<T> out(p_, [&](void* tensor) {
-      return kVectorized ? ptx::opaque(in_row(tensor)) : in_row(tensor);
-    });
+    const LayerInput<T> out(p_, in_row_ + column_);
     out.template store<kVectorized>(values, 0, part_size() - column_);
   }
 
@@ -164,23 +182,31 @@ class TileAccessor {
   }
 
  private:
-  SLOTMAP_DEVICE int n() const { return kVectorized ? kStreams : p_.num_streams; }
+  SLOTMAP_DEVICE int n() const { return kWork == kAnyWork ? p_.num_streams : kStreams; }
   SLOTMAP_DEVICE bool takes_first() const { return p_.collapse == Collapse::kFirst; }
   SLOTMAP_DEVICE bool has_wide_gain() const { return p_.norm_weight.dtype == DType::kFloat32; }
   SLOTMAP_DEVICE bool reads_stream(int i) const {
     return i == 0 || (i < n() && (has(kPost) || !takes_first() || has_stream_outputs(p_)));
   }
 
+  SLOTMAP_DEVICE Vector collapse(const Vector& first, const Columns<T, kWidth, kStreams>& streams,
+                                 const TokenMixes& mixes) const {
+    return takes_first() ? first : narrow<T>(streams.collapse(mixes.pre));
+  }
+
   // The address of these columns in a [T, H] tensor, and in stream `i` of a [T, n, H] one.
-  SLOTMAP_DEVICE T* in_row(const void* tensor) const {
-    return static_cast<T*>(const_cast<void*>(tensor)) + in_row_ + column_;
+  template <class U = T>
+  SLOTMAP_DEVICE U* in_row(const void* tensor) const {
+    return static_cast<U*>(const_cast<void*>(tensor)) + in_row_ + column_;
   }
   SLOTMAP_DEVICE T* in_stream(const void* tensor, int i) const {
     return static_cast<T*>(const_cast<void*>(tensor)) + in_streams_ + i * int64_t{p_.hidden} +
            column_;
   }
+  // Only kAnyWork runs post on a broadcast residual, which would cost the others a dozen
+  // instructions.
   SLOTMAP_DEVICE const T* stream(int i) const {
-    const bool is_broadcast = !has(kPost) && p_.is_broadcast;
+    const bool is_broadcast = !(kWork & kPost) && p_.is_broadcast;
     const int64_t stride = is_broadcast ? 0 : p_.hidden;
     return static_cast<const T*>(p_.residual) + (is_broadcast ? in_row_ : in_streams_) +
            i * stride + column_;

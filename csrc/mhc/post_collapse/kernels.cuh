@@ -1,4 +1,4 @@
-// Post, the collapse and its RMSNorm in one pass over memory: three kernels that give the same
+// Post, the collapse and its RMSNorm in one pass over memory: four kernels that give the same
 // bits.
 //
 // Grid: (parts of a row, tokens). A CTA owns a range of one token's columns, in every stream. Only
@@ -6,7 +6,11 @@
 //
 //   vector_kernel       a thread owns one vector; no norm
 //   vector_norm_kernel  the same with a norm, for a small batch
-//   loop_kernel         a thread takes 8 columns at a time; any other call
+//   loop_kernel         a thread takes 8 columns at a time; a norm, for a large batch
+//   generic_kernel      a half-warp takes a K tile at a time; any call
+//
+// The first three take four streams and an H that 8 divides, and run no post on a broadcast
+// residual.
 #pragma once
 
 #include "mhc/post_collapse/accessor.cuh"
@@ -80,7 +84,6 @@ __global__ __launch_bounds__(kMaxThreads, kMinVectorCtas) void vector_norm_kerne
 // The forms that would spill get fewer.
 template <class T>
 constexpr int min_loop_ctas(int work) {
-  if (work == kAnyWork) return 1;
   if (sizeof(T) == 4) return 2;
   if (!(work & kPost)) return 4;
 #if __CUDA_ARCH__ >= 1000
@@ -90,10 +93,12 @@ constexpr int min_loop_ctas(int work) {
 #endif
 }
 
-// The threads loop over a part of whole slices, 8 columns each at a time.
+// The threads loop over a part of whole slices, 8 columns each at a time. The collapse waits for
+// its norm in shared memory, or else in the layer input, which must then be a T.
 template <class T, int kWork>
 __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_kernel(
     const __grid_constant__ KernelParams p) {
+  static_assert(kWork & kNorm);
   __shared__ RowSquares::Shared shared;
   const RowSquares row{shared, static_cast<int>(gridDim.x), count_slices(p.hidden)};
   const TileAccessor<T, kLoopColumns, kWork> start(p, blockIdx.x * p.part_columns,
@@ -101,7 +106,7 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
   T* const held_in_shared = ptx::dynamic_shared<T>();
 
   if (p.prefetches && start.is_in_part()) start.prefetch();
-  if (start.has(kNorm)) row.begin();
+  row.begin();
   ptx::pdl_wait_and_launch_dependents();
 
   typename decltype(start)::RawGain raw_gain;
@@ -113,16 +118,15 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
       const auto collapsed = tile.mix(inputs, mixes);
       if (p.holds_in_shared) {
         store(held_in_shared + tile.column(), collapsed);
-      } else if (tile.has(kCollapse)) {
-        tile.store_layer_input(collapsed);  // a norm will read it back, and store it again
+      } else {
+        tile.write(tile.layer_input(), collapsed);
       }
-      tile.advance();
+      tile.advance(blockDim.x * kLoopColumns);
       if (!tile.is_in_part()) break;
       inputs = tile.read_inputs();
     }
-    if (start.has(kNorm)) raw_gain = start.read_gain();
+    raw_gain = start.read_gain();
   }
-  if (!start.has(kNorm)) return;
 
   row.wait_for_cluster();
   __syncthreads();
@@ -137,20 +141,76 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
 #pragma unroll 1
     for (int column = begin + threadIdx.x % kKTileLanes * kVectorColumns; column < end;
          column += kBatchKTiles * kKTileColumns) {
-      add_batch<kWork != kAnyWork>(squares, held + column, end - column);
+      add_batch(squares, held + column, end - column);
     }
     row.publish(slice, squares);
   }
 
   const float inverse = inverse_rms(row.total(), p.hidden, p.config.norm_eps);
 #pragma unroll 1
-  for (auto tile = start; tile.is_in_part(); tile.advance()) {
+  for (auto tile = start; tile.is_in_part(); tile.advance(blockDim.x * kLoopColumns)) {
     if (tile.column() != start.column()) raw_gain = tile.read_gain();
     const auto result =
         normalized(tile.read(held + tile.column()), inverse, tile.widen_gain(raw_gain));
     tile.store_layer_input(result);
   }
   row.end();
+}
+
+// A thread has one vector of each stream in flight, so fewer streams need more threads.
+template <class T>
+constexpr int min_generic_ctas(int streams, bool is_vectorized) {
+  if (streams > 4) return 2;
+  return (streams > 2 ? 3 : 4) + (sizeof(T) == 2 && is_vectorized);
+}
+
+// Up to kStreams streams of any width. A half-warp owns a part of the row, and a lane one vector of
+// each of its K tiles. With a norm the parts are the slices, and one CTA has them all: a thread
+// then needs nothing of another but the sum of squares.
+//
+// The mixes stay in shared memory, since those of eight streams would take 80 registers.
+template <class T, int kStreams, bool kVectorized>
+__global__ __launch_bounds__(
+    kMaxThreads,
+    min_generic_ctas<T>(kStreams,
+                        kVectorized)) void generic_kernel(const __grid_constant__ KernelParams p) {
+  using Tile = TileAccessor<T, kVectorColumns, kAnyWork, kStreams, kVectorized>;
+  static_assert(kMaxSlices * kKTileLanes <= kMaxThreads);
+  __shared__ typename Tile::TokenMixes mixes;
+  __shared__ RowSquares::Shared shared;
+  const int part = (blockIdx.x * blockDim.x + threadIdx.x) / kKTileLanes;
+  const int begin = part * p.part_columns, lane = threadIdx.x % kKTileLanes;
+  const Tile start(p, begin, lane * kVectorColumns);
+  T* const held = ptx::dynamic_shared<T>() + begin;
+
+  // The part's first 8 K tiles all start towards L2, so that the loop waits for memory only once.
+  if (const Tile ahead(p, begin, lane * kStepColumns); ahead.is_in_part()) ahead.prefetch();
+  ptx::pdl_wait_and_launch_dependents();
+  start.stage_mixes(mixes);
+
+  SliceSquares squares;
+#pragma unroll 1
+  for (Tile tile = start; tile.is_in_part(); tile.advance(kKTileColumns)) {
+    const auto collapsed = tile.mix(tile.read_inputs(), mixes);
+    if (tile.has(kNorm)) {
+      squares.add(collapsed);
+      if (p.holds_in_shared) store(held + tile.column(), collapsed);
+    } else if (tile.has(kCollapse)) {
+      tile.store_layer_input(collapsed);
+    }
+  }
+  if (!start.has(kNorm)) return;
+
+  const RowSquares row{shared, /*parts=*/1, count_slices(p.hidden)};
+  row.publish(part, squares);
+  const float inverse = inverse_rms(row.total(), p.hidden, p.config.norm_eps);
+#pragma unroll 1
+  for (Tile tile = start; tile.is_in_part(); tile.advance(kKTileColumns)) {
+    const auto raw_gain = tile.read_gain();
+    const auto collapsed =
+        p.holds_in_shared ? load<kVectorColumns>(held + tile.column()) : tile.collapse_again(mixes);
+    tile.store_layer_input(normalized(collapsed, inverse, tile.widen_gain(raw_gain)));
+  }
 }
 
 }  // namespace slotmap::mhc::post_collapse

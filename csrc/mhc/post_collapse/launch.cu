@@ -1,5 +1,6 @@
 // Chooses one of this folder's kernels, and its grid. No choice here changes a result's bits.
 #include <algorithm>
+#include <utility>
 
 #include "mhc/post_collapse/kernels.cuh"
 #include "mhc/post_collapse/launch.h"
@@ -9,13 +10,14 @@
 namespace slotmap::mhc::post_collapse {
 namespace {
 
-constexpr int kMaxHeldBytes = 47 * 1024;  // with RowSquares, under the 48 KB that need no opt-in
+constexpr int kMaxHeldBytes =
+    47 * 1024;  // with the static share, under the 48 KB that need no opt-in
 
 using Kernel = void (*)(KernelParams);
 
-// Indexed by the Work mask.
 struct Kernels {
-  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> vector, loop;
+  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> vector, loop;  // by the Work mask
+  std::array<Kernel, 3> generic, generic_scalar;                     // for up to 2, 4 and 8 streams
 };
 
 template <class T>
@@ -28,7 +30,10 @@ Kernels list_kernels() {
   kernels.vector[kPost | kCollapse | kNorm] = vector_norm_kernel<T, kPost | kCollapse | kNorm>;
   kernels.loop[kCollapse | kNorm] = loop_kernel<T, kCollapse | kNorm>;
   kernels.loop[kPost | kCollapse | kNorm] = loop_kernel<T, kPost | kCollapse | kNorm>;
-  kernels.loop[kAnyWork] = loop_kernel<T, kAnyWork>;
+  kernels.generic = {generic_kernel<T, 2, true>, generic_kernel<T, 4, true>,
+                     generic_kernel<T, 8, true>};
+  kernels.generic_scalar = {generic_kernel<T, 2, false>, generic_kernel<T, 4, false>,
+                            generic_kernel<T, 8, false>};
   return kernels;
 }
 
@@ -43,23 +48,38 @@ int work_of(const Params& params) {
 
 struct Choice {
   Kernel kernel;
-  int parts, part_columns, threads;
-  int held_bytes = 0;  // of dynamic shared memory
+  int ctas, part_columns, threads;  // `ctas` is of one token
+  int held_bytes = 0;               // of dynamic shared memory
+  int cluster = 1;
 };
 
-// Without a norm: even parts, as large as a CTA can take once the GPU is full.
+// For a CTA's collapse to wait for its norm; 0 if it does not fit.
+int bytes_to_hold(const KernelParams& p, int columns) {
+  const int bytes = round_up(columns, kLoopColumns) * size_of(p.dtype);
+  return bytes <= kMaxHeldBytes ? bytes : 0;
+}
+
+// Whether CTAs of the full size would be enough, if a thread took this many columns.
+bool fills_gpu(const KernelParams& p, int thread_columns, const Gpu& gpu) {
+  return p.num_tokens * (p.hidden / thread_columns) >=
+         tuning::kFullSizeCtasPerSm * gpu.num_sms * kMaxThreads;
+}
+
+// Even CTAs for a row's `threads`, as large as they can be once the GPU is full. Returns their
+// number and their size.
+std::pair<int, int> split_threads(const KernelParams& p, int threads, const Gpu& gpu) {
+  const int ctas =
+      ceil_div(threads, fills_gpu(p, kVectorColumns, gpu) ? kMaxThreads : kMaxThreads / 2);
+  return {ctas, round_up(ceil_div(threads, ctas), kWarpSize)};
+}
+
 Choice choose_vector_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu) {
-  const int vectors = p.hidden / kVectorColumns;
-  const bool fills_gpu =
-      p.num_tokens * vectors >= tuning::kFullSizeCtasPerSm * gpu.num_sms * kMaxThreads;
-  const int parts = ceil_div(vectors, fills_gpu ? kMaxThreads : kMaxThreads / 2);
-  const int threads = round_up(ceil_div(vectors, parts), kWarpSize);
+  const auto [parts, threads] = split_threads(p, p.hidden / kVectorColumns, gpu);
   return {kernel, parts, threads * kVectorColumns, threads};
 }
 
 // A part of a row keeps at least a warp's worth of columns.
 Choice choose_loop_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu, int most_parts) {
-  const bool has_norm = p.work & kNorm;
   const int enough_ctas = tuning::enough_loop_ctas(gpu.num_sms);
   int parts = 1;
   while (parts < most_parts && p.num_tokens * parts < enough_ctas &&
@@ -68,26 +88,39 @@ Choice choose_loop_grid(Kernel kernel, const KernelParams& p, const Gpu& gpu, in
   }
   const int part_columns =
       k_tiles_per_slice(p.hidden) * kKTileColumns * count_slices(p.hidden) / parts;
-  const int vectors = ceil_div(std::min(part_columns, p.hidden), kLoopColumns);
+  const int columns = std::min(part_columns, p.hidden), vectors = ceil_div(columns, kLoopColumns);
   const int threads = round_up(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), kWarpSize);
-  const int bytes = vectors * kLoopColumns * size_of(p.dtype);
-  return {kernel, parts, part_columns, threads, has_norm && bytes <= kMaxHeldBytes ? bytes : 0};
+  return {kernel, parts, part_columns, threads, bytes_to_hold(p, columns), parts};
+}
+
+Choice choose_generic(const Kernels& kernels, const KernelParams& p, const Gpu& gpu) {
+  const auto& by_streams = p.hidden % kVectorColumns ? kernels.generic_scalar : kernels.generic;
+  const Kernel kernel = by_streams[(p.num_streams > 2) + (p.num_streams > 4)];
+  if (p.work & kNorm) {
+    return {kernel, 1, k_tiles_per_slice(p.hidden) * kKTileColumns,
+            count_slices(p.hidden) * kKTileLanes, bytes_to_hold(p, p.hidden)};
+  }
+  constexpr int kMost = tuning::kGenericPartKTiles;
+  const int part_columns = (fills_gpu(p, kMost * kVectorColumns, gpu) ? kMost : 1) * kKTileColumns;
+  const auto [ctas, threads] =
+      split_threads(p, ceil_div(p.hidden, part_columns) * kKTileLanes, gpu);
+  return {kernel, ctas, part_columns, threads};
 }
 
 Choice choose_kernel(const KernelParams& p, const StreamGuard& on) {
   const Gpu& gpu = on.gpu();
   const int pairs = count_slices(p.hidden) / 2;
   const auto most_parts = [&](Kernel kernel, size_t held_bytes) {
-    if (!(p.work & kNorm)) return pairs;
     const LaunchShape largest{
         .grid = kMaxParts, .block = kMaxThreads, .shared_bytes = held_bytes, .cluster = kMaxParts};
     return std::min(pairs, max_cluster_size(reinterpret_cast<const void*>(kernel), largest, on));
   };
-  const auto& [vector, loop] = kKernels[static_cast<int>(p.dtype)];
-  if (p.num_streams != kTunedStreams || p.hidden % kLoopColumns != 0) {
-    return choose_loop_grid(loop[kAnyWork], p, gpu, most_parts(loop[kAnyWork], kMaxHeldBytes));
+  const Kernels& kernels = kKernels[static_cast<int>(p.dtype)];
+  if (p.num_streams != kTunedStreams || p.hidden % kLoopColumns != 0 || (p.x && p.is_broadcast)) {
+    return choose_generic(kernels, p, gpu);
   }
-  if (!(p.work & kNorm)) return choose_vector_grid(vector[p.work], p, gpu);
+  const Kernel vector = kernels.vector[p.work], loop = kernels.loop[p.work];
+  if (!(p.work & kNorm)) return choose_vector_grid(vector, p, gpu);
 
   const int part_columns = 2 * k_tiles_per_slice(p.hidden) * kKTileColumns;
   const int threads = part_columns / kVectorColumns;
@@ -96,10 +129,12 @@ Choice choose_kernel(const KernelParams& p, const StreamGuard& on) {
   const int64_t ctas_per_sm = ceil_div<int64_t>(p.num_tokens * pairs, gpu.num_sms);
   const bool is_small = p.num_tokens <= tuning::max_vector_norm_tokens(gpu.num_sms) &&
                         ctas_per_sm * threads <= kMinVectorCtas * kMaxThreads;
-  if (fits_vectors && is_small && most_parts(vector[p.work], 0) == pairs) {
-    return {vector[p.work], pairs, part_columns, threads};
+  if (fits_vectors && is_small && most_parts(vector, 0) == pairs) {
+    return {vector, pairs, part_columns, threads, /*held_bytes=*/0, /*cluster=*/pairs};
   }
-  return choose_loop_grid(loop[p.work], p, gpu, most_parts(loop[p.work], kMaxHeldBytes));
+  const Choice choice = choose_loop_grid(loop, p, gpu, most_parts(loop, kMaxHeldBytes));
+  const bool can_hold = choice.held_bytes > 0 || p.layer_input_dtype == p.dtype;
+  return can_hold ? choice : choose_generic(kernels, p, gpu);
 }
 
 bool gains_from_prefetch(const KernelParams& p) {
@@ -110,12 +145,13 @@ bool gains_from_prefetch(const KernelParams& p) {
 }  // namespace
 
 void load_kernels() {
-  for (const auto& [vector, loop] : kKernels) {
-    for (const auto& by_work : {vector, loop}) {
-      for (const Kernel kernel : by_work) {
-        if (kernel) slotmap::load(kernel);
-      }
+  const auto load_all = [](const auto& kernels) {
+    for (const Kernel kernel : kernels) {
+      if (kernel) slotmap::load(kernel);
     }
+  };
+  for (const auto& [vector, loop, generic, generic_scalar] : kKernels) {
+    load_all(vector), load_all(loop), load_all(generic), load_all(generic_scalar);
   }
 }
 
@@ -131,10 +167,10 @@ void launch(const Params& params, const StreamGuard& on) {
   constexpr int64_t kMaxGridRows = 65535;
   for (p.first_token = 0; p.first_token < p.num_tokens; p.first_token += kMaxGridRows) {
     const LaunchShape shape{
-        .grid = dim3(choice.parts, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
+        .grid = dim3(choice.ctas, std::min(p.num_tokens - p.first_token, kMaxGridRows)),
         .block = dim3(choice.threads),
         .shared_bytes = size_t(choice.held_bytes),
-        .cluster = dim3(p.work & kNorm ? choice.parts : 1)};
+        .cluster = dim3(choice.cluster)};
     slotmap::launch(choice.kernel, shape, on, p);
   }
 }

@@ -11,13 +11,13 @@ constexpr int kBatchKTiles = 8;  // whose loads are in flight together
 
 // Adds the vector at `vector` and the same vector of the next K tiles, as far as `count` columns
 // on.
-template <bool kVectorized, class T>
+template <class T>
 SLOTMAP_DEVICE void add_batch(SliceSquares& squares, const T* vector, int count) {
   Packed<T, kVectorColumns> vectors[kBatchKTiles];
 #pragma unroll
   for (int c = 0; c < kBatchKTiles; ++c) {
-    vectors[c] = load_up_to<kVectorColumns, kVectorized>(vector + c * kKTileColumns,
-                                                         count - c * kKTileColumns);
+    vectors[c] =
+        load_up_to<kVectorColumns, true>(vector + c * kKTileColumns, count - c * kKTileColumns);
   }
 #pragma unroll
   for (const auto& packed : vectors) squares.add(packed);

@@ -34,6 +34,7 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
   // TMA descriptors, as [streams, lines, tokens, 128 bytes]. A box is one slice of a tile.
+  // x has one stream, and so does a broadcast residual.
   CUtensorMap residual_map, x_map;
   bool evicts_first;
   int rounds, extra_tiles;  // every cluster has `rounds` tiles, and the first few one more
@@ -56,7 +57,7 @@ class alignas(1024) SwizzledKTile {
  public:
   static constexpr int kTokens = tokens_per_tile(sizeof(T));
 
-  // The element offset of (row, column). offset(r, a ^ b) is offset(r, a) ^ offset(0, b).
+  // The element offset of (row, column). offset(r ^ s, a ^ b) is offset(r, a) ^ offset(s, b).
   static SLOTMAP_DEVICE int offset(int row, unsigned column) {
     const int line = column / kLineColumns * kTokens + row;
     return line * kLineColumns + (column % kLineColumns ^ line * kSwizzleColumns);
@@ -198,12 +199,18 @@ struct CtaOf {
   SLOTMAP_DEVICE bool has_token(int tile, int row) const {
     return has_row(row) && first_token(tile) + row < num_tokens();
   }
-  SLOTMAP_DEVICE int first_line() const { return first_column() * sizeof(T) / kLineBytes; }
+  SLOTMAP_DEVICE int first_line(unsigned element_bytes = sizeof(T)) const {
+    return first_column() * element_bytes / kLineBytes;
+  }
+  SLOTMAP_DEVICE int x_bytes() const { return size_of(dtype_beside<T>(params.x_dtype)); }
   SLOTMAP_DEVICE int num_tiles() const { return params.rounds + (blockIdx.y < params.extra_tiles); }
 
-  // This CTA's `column` in row `index` of a [rows, H] tensor.
-  SLOTMAP_DEVICE T* address(void* tensor, int64_t index, int column) const {
-    return ptx::opaque(static_cast<T*>(tensor) + index * hidden() + first_column() + column);
+  // This CTA's `column` in a row of a [rows, H] tensor.
+  SLOTMAP_DEVICE int64_t element(int64_t row, int column) const {
+    return row * hidden() + first_column() + column;
+  }
+  SLOTMAP_DEVICE T* address(void* tensor, int64_t row, int column) const {
+    return ptx::opaque(static_cast<T*>(tensor) + element(row, column));
   }
 };
 

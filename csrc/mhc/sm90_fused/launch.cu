@@ -127,16 +127,16 @@ BySlices configure(const StreamGuard& on) {
 }
 
 // The TMA descriptor of [tokens, streams, H], whose box lands as SwizzledKTile[streams][K tiles].
-CUtensorMap map_slices(const void* tensor, const Params& params, unsigned streams) {
+CUtensorMap map_slices(const void* tensor, DType dtype, unsigned streams, const Params& params) {
   static const auto encode = SLOTMAP_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
-  const int element_bytes = size_of(params.dtype);
+  const int element_bytes = size_of(dtype);
   const cuuint64_t row_bytes = params.hidden * element_bytes;
   const cuuint32_t slice_bytes = k_tiles_per_slice(params.hidden) * kKTileColumns * element_bytes;
   const cuuint64_t sizes[] = {kLine, cuuint64_t(params.num_tokens), row_bytes / kLineBytes,
                               streams};
   const cuuint64_t strides[] = {streams * row_bytes, kLineBytes, row_bytes};
-  const cuuint32_t box[] = {kLine, cuuint32_t(tokens_per_tile(element_bytes)),
+  const cuuint32_t box[] = {kLine, cuuint32_t(tokens_per_tile(size_of(params.dtype))),
                             slice_bytes / kLineBytes, streams};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
@@ -160,8 +160,8 @@ bool fits(const Params& params) { return is_fusable(params) && params.dtype != D
 
 void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   KernelParams p{params};
-  p.residual_map = map_slices(params.residual, params, kStreams);
-  if (params.x) p.x_map = map_slices(params.x, params, 1);
+  p.residual_map = map_slices(p.residual, p.dtype, p.is_broadcast ? 1 : kStreams, params);
+  if (p.x) p.x_map = map_slices(p.x, p.x_dtype, 1, params);
   const int k_tiles = k_tiles_per_slice(params.hidden);
   const bool is_full = params.hidden == kMaxSlices * k_tiles * kKTileColumns;
   const Variant& variant =

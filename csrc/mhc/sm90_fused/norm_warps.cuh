@@ -50,8 +50,7 @@ SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
     if (p.layer_input && cta.has_token(tile, row)) {
-      const LayerInput<typename Cta::T> out(
-          p, [&](void* tensor) { return cta.address(tensor, token, column); });
+      const LayerInput<typename Cta::T> out(p, cta.element(token, column));
 #pragma unroll 2  // more would spill
       for (int k_tile = 0; k_tile < Cta::kKTiles && cta.has_k_tile(k_tile); ++k_tile) {
         const auto& held = shared.spare[stage][k_tile];

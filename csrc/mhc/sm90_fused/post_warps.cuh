@@ -70,6 +70,18 @@ class PostWarps {
     return streams;
   }
 
+  // An x that is narrower than T lands as two K tiles in the place of one. A token's lines are
+  // still lines that its collapse will take, so no warp overwrites what another has yet to read.
+  template <class X>
+  SLOTMAP_DEVICE Packed<X, kPostColumns> read_x(StageState stage, int k_tile) const {
+    constexpr int kTogether = sizeof(T) / sizeof(X);
+    const auto& lines =
+        reinterpret_cast<const SwizzledKTile<X>&>(shared_.spare[stage.index][k_tile / kTogether]);
+    const int offset = lines.offset(token_row(), column<kPostColumns>());
+    return lines.template read<kPostColumns>(offset ^
+                                             lines.offset(k_tile % kTogether * Cta::kTokens, 0));
+  }
+
   SLOTMAP_DEVICE void post(int tile) {
     const StageState stage(tile);
     T* const out =
@@ -81,26 +93,28 @@ class PostWarps {
     const auto mixes = read_post_mixes<kStreams>(given.post[token_row()],
                                                  given.comb[token_row()][0], p_.comb_mix, 0);
 
-    // Reads run a K tile ahead, since the compiler moves no load above a store.
-    auto next = read_streams<kPostColumns>(stage, 0);
-    auto next_x = read<kPostColumns>(shared_.spare[stage.index][0]);
+    with_type_beside<T>(p_.x_dtype, [&]<class X>(X) {
+      // Reads run a K tile ahead, since the compiler moves no load above a store.
+      auto next = read_streams<kPostColumns>(stage, 0);
+      auto next_x = read_x<X>(stage, 0);
 #pragma unroll
-    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
-      const Columns before(next);
-      const auto x = widen(next_x);
-      if (k_tile + 1 < kKTiles) {
-        next = read_streams<kPostColumns>(stage, k_tile + 1);
-        next_x = read<kPostColumns>(shared_.spare[stage.index][k_tile + 1]);
-      }
+      for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
+        const Columns before(next);
+        const auto x = widen(next_x);
+        if (k_tile + 1 < kKTiles) {
+          next = read_streams<kPostColumns>(stage, k_tile + 1);
+          next_x = read_x<X>(stage, k_tile + 1);
+        }
 #pragma unroll
-      for (int j = 0; j < kStreams; ++j) {
-        const auto after = before.post(j, x, mixes);
-        write(shared_.streams[stage.index][j][k_tile], after);
-        if (live && cta_.has_k_tile(k_tile)) {
-          store(out + j * cta_.hidden() + k_tile * kKTileColumns, after);
+        for (int j = 0; j < kStreams; ++j) {
+          const auto after = before.post(j, x, mixes);
+          write(shared_.streams[stage.index][j][k_tile], after);
+          if (live && cta_.has_k_tile(k_tile)) {
+            store(out + j * cta_.hidden() + k_tile * kKTileColumns, after);
+          }
         }
       }
-    }
+    });
     shared_.posted[stage.index].arrive();
     if (kPostColumns < kVectorColumns) __syncwarp();  // the collapse reads what other lanes wrote
   }

@@ -13,7 +13,7 @@ SLOTMAP_DEVICE void prefetch_tile(const Cta& cta, int tile) {
   const KernelParams& p = cta.params;
   if (ptx::elect_one()) {
     ptx::tma_prefetch(p.residual_map, cta.first_token(tile), cta.first_line());
-    if (p.x) ptx::tma_prefetch(p.x_map, cta.first_token(tile), cta.first_line());
+    if (p.x) ptx::tma_prefetch(p.x_map, cta.first_token(tile), cta.first_line(cta.x_bytes()));
   }
   __syncwarp();
 }
@@ -44,9 +44,15 @@ SLOTMAP_DEVICE void load_tile(const Cta& cta, int tile, ptx::CachePolicy policy)
   if (!ptx::elect_one()) return;
   int bytes = sizeof shared.streams[stage];
   ptx::tma_load(shared.streams[stage], p.residual_map, token, line, full, policy);
+  if (p.is_broadcast) {
+#pragma unroll 1
+    for (int i = 1; i < kStreams; ++i) {
+      ptx::tma_load(shared.streams[stage][i], p.residual_map, token, line, full, policy);
+    }
+  }
   if (p.x) {
-    bytes += sizeof shared.spare[stage] + mix_bytes;
-    ptx::tma_load(shared.spare[stage], p.x_map, token, line, full, policy);
+    bytes += Cta::kTokens * Cta::kKTiles * kKTileColumns * cta.x_bytes() + mix_bytes;
+    ptx::tma_load(shared.spare[stage], p.x_map, token, cta.first_line(cta.x_bytes()), full, policy);
     ptx::tma_load_1d(mixes.post, p.post_mix + mix_offset, mix_bytes, full);
   }
   if (p.comb_mix) {

@@ -91,11 +91,12 @@ class Producer : GemmCta<T, kSteps> {
                  .row = copies ? first_row + row : -1};
   }
 
-  template <bool kPosts>
+  // X is the type of x.
+  template <bool kPosts, class X = T>
   SLOTMAP_DEVICE void run() const {
     int requested = Cta::first_token(), free_stage = 0;
     const auto request = [&] {
-      if (requested < p.partials.num_tokens) load_tile<kPosts>(free_stage, requested);
+      if (requested < p.partials.num_tokens) load_tile<kPosts, X>(free_stage, requested);
       ptx::cp_async_commit();
       requested += Cta::stride(), free_stage = this->next_stage(free_stage);
     };
@@ -106,7 +107,7 @@ class Producer : GemmCta<T, kSteps> {
     for (int tile = Cta::first_token(); tile < p.partials.num_tokens; tile += Cta::stride()) {
       p.num_stages == kShortPipeline ? ptx::cp_async_wait<kShortPipeline - 2>()
                                      : ptx::cp_async_wait<Cta::kMaxStages - 2>();
-      if (kPosts) post(this->next_stage(free_stage), tile + row_);
+      if (kPosts) post<X>(this->next_stage(free_stage), tile + row_);
       Cta::sync_tile();
       request();
     }
@@ -128,23 +129,34 @@ class Producer : GemmCta<T, kSteps> {
   }
 
   // In row `index` of a [rows, H] tensor. A pass has under 2³² elements.
-  SLOTMAP_DEVICE T* first_vector(void* tensor, unsigned index) const {
-    return static_cast<T*>(tensor) + (index * p.hidden + column_);
+  template <class U = T>
+  SLOTMAP_DEVICE U* first_vector(void* tensor, unsigned index) const {
+    return static_cast<U*>(tensor) + (index * p.hidden + column_);
+  }
+
+  // Of an x that is narrower than T, a lane's vector is half of 16 bytes. It copies them all, as
+  // its neighbour does, and so waits for no other lane. This is where its own columns start in
+  // them.
+  template <class X>
+  SLOTMAP_DEVICE int column_in_copy() const {
+    return sizeof(X) < sizeof(T) ? column_ & kWidth : 0;
   }
 
   // What lies past the batch or the row arrives as zeros.
-  template <bool kPosts>
+  template <bool kPosts, class X>
   SLOTMAP_DEVICE void load_tile(int stage, int tile) const {
     T* const to = in_stage(stage, staged_);
     const int token = tile + row_;
     for_each_vector(token, [&](int at, bool exists) {
 #pragma unroll
       for (int i = 0; i < kTunedStreams; ++i) {
-        const T* const from = first_vector(p.residual, token * kTunedStreams + i);
+        const T* const from =
+            first_vector(p.residual, p.is_broadcast ? token : token * kTunedStreams + i);
         ptx::cp_async(to + i * kRows + at, from + at, exists);
       }
       if (kPosts) {
-        ptx::cp_async(to + kTunedStreams * kRows + at, first_vector(p.x, token) + at, exists);
+        const X* const from = first_vector<X>(p.x, token) - column_in_copy<X>();
+        ptx::cp_async(to + kTunedStreams * kRows + at, from + at, exists);
       }
     });
     if (kPosts && mix_copy_.row >= 0) {
@@ -154,6 +166,7 @@ class Producer : GemmCta<T, kSteps> {
     }
   }
 
+  template <class X>
   SLOTMAP_DEVICE void post(int stage, int token) const {
     T* const staged = in_stage(stage, staged_);
     const float* const given = in_stage(stage, mixes_);
@@ -165,7 +178,8 @@ class Producer : GemmCta<T, kSteps> {
       std::array<Packed<T, kWidth>, kTunedStreams> streams;
 #pragma unroll
       for (int i = 0; i < kTunedStreams; ++i) streams[i] = load<kWidth>(staged + i * kRows + at);
-      streams = posted(streams, load<kWidth>(staged + kTunedStreams * kRows + at), mixes);
+      const X* const x = reinterpret_cast<const X*>(staged + kTunedStreams * kRows + at);
+      streams = posted(streams, load<kWidth>(x + column_in_copy<X>()), mixes);
 #pragma unroll
       for (int j = 0; j < kTunedStreams; ++j) {
         T* const out = first_vector(p.new_residual, token * kTunedStreams + j) + at;
@@ -278,7 +292,8 @@ __global__ __launch_bounds__((kSteps + kTileBlocks * kTunedStreams) * kWarpSize,
   const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // known to be uniform
   if (warp >= kSteps) return MmaWarp(cta, warp - kSteps).run();
   const Producer producer(cta);
-  p.x ? producer.template run<true>() : producer.template run<false>();
+  if (!p.x) return producer.template run</*kPosts=*/false>();
+  with_type_beside<T>(p.x_dtype, [&]<class X>(X) { producer.template run<true, X>(); });
 }
 
 }  // namespace slotmap::mhc::splitk

@@ -41,8 +41,22 @@ struct TokenSplit {
   }
 };
 
-// kVectorized: rows of whole vectors.
-template <class T, bool kVectorized>
+// A lane's 8 columns, or as many as `count`, in loads of kWidth.
+template <int kWidth, class T>
+SLOTMAP_DEVICE Packed<T, kLaneColumns> load_lane(const T* from, int count) {
+  if constexpr (kWidth == kLaneColumns / 2) {
+    const Packed<T, kWidth> halves[] = {load_up_to<kWidth, true>(from, count),
+                                        load_up_to<kWidth, true>(from + kWidth, count - kWidth)};
+    Packed<T, kLaneColumns> whole;
+    memcpy(&whole, halves, sizeof whole);
+    return whole;
+  } else {
+    return load_up_to<kLaneColumns, kWidth == kLaneColumns>(from, count);
+  }
+}
+
+// kWidth, the columns of a load, is 8, 4 or 1, and divides K.
+template <class T, int kWidth>
 __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
     const __grid_constant__ GemmParams p) {
   constexpr int kPrefetchTiles = tuning::kGenericPrefetchTiles;
@@ -79,7 +93,7 @@ __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
     mma.load_weights([&](int step, int block) {
       const int mix = split.first_mix + block * kBlockMixes + q, at = column(step);
       const W* from = static_cast<const W*>(p.fn.data) + mix * size + at;
-      return load_up_to<kLaneColumns, kVectorized>(from, mix < p.num_mixes ? size - at : 0);
+      return load_lane<kWidth>(from, mix < p.num_mixes ? size - at : 0);
     });
   });
   if (p.config.static_weights) ptx::pdl_wait_and_launch_dependents();
@@ -90,7 +104,7 @@ __global__ __launch_bounds__(kGenericThreads) void generic_gemm_kernel(
 #pragma unroll
     for (int v = 0; v < kGenericSteps; ++v) {
       const int count = token < num_tokens ? size - column(v) : 0;
-      vectors[v] = load_up_to<kLaneColumns, kVectorized>(token_row(token) + column(v), count);
+      vectors[v] = load_lane<kWidth>(token_row(token) + column(v), count);
     }
     return vectors;
   };

@@ -48,11 +48,15 @@ auto fusable_variants() {
 const std::array kFusableVariants{fusable_variants<bf16>(), fusable_variants<fp16>(),
                                   fusable_variants<float>()};
 
-// By the DType, and then by whether a row is whole vectors.
-const Kernel kGenericKernels[][2] = {
-    {generic_gemm_kernel<bf16, false>, generic_gemm_kernel<bf16, true>},
-    {generic_gemm_kernel<fp16, false>, generic_gemm_kernel<fp16, true>},
-    {generic_gemm_kernel<float, false>, generic_gemm_kernel<float, true>}};
+// By the width of a load, from the narrowest up.
+template <class T>
+std::array<Kernel, 3> generic_kernels() {
+  return {generic_gemm_kernel<T, 1>, generic_gemm_kernel<T, 4>, generic_gemm_kernel<T, 8>};
+}
+
+// By the DType.
+const std::array kGenericKernels{generic_kernels<bf16>(), generic_kernels<fp16>(),
+                                 generic_kernels<float>()};
 
 const FusableVariant& variant_for(const Params& params) {
   return kFusableVariants[static_cast<int>(params.dtype)]
@@ -120,7 +124,8 @@ void launch_generic_gemm(const GemmParams& p, int most_sms, const StreamGuard& o
   const int k_splits = p.partials.k_splits, groups = ceil_div(p.num_mixes, kTileMixes);
   const int tiles = ceil_div(p.partials.num_tokens, kTileTokens);
   slotmap::launch(
-      kGenericKernels[static_cast<int>(p.dtype)][p.projection_size % kLaneColumns == 0],
+      kGenericKernels[static_cast<int>(p.dtype)]
+                     [(p.projection_size % 4 == 0) + (p.projection_size % 8 == 0)],
       {.grid = dim3(k_splits, count_token_splits(tiles, most_sms / (k_splits * groups)), groups),
        .block = kGenericThreads},
       on, p);
@@ -158,7 +163,7 @@ Partials launch_gemm(const Params& params, float* workspace, int most_sms, const
         Partials::stride_for(kTunedStreams) * sizeof(float) <= kKTileColumns * sizeof(bf16),
         "a K split's partial sums must fit in its own columns of the layer input");
     partials.data = static_cast<float*>(params.layer_input);
-    partials.pitch = params.hidden * size_of(params.dtype) / sizeof(float);
+    partials.pitch = params.hidden * size_of(params.layer_input_dtype) / sizeof(float);
   }
   const GemmParams p{params, partials};
   is_fusable(params) ? launch_fusable_gemm(p, most_sms, on) : launch_generic_gemm(p, most_sms, on);

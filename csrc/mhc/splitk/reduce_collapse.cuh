@@ -88,7 +88,7 @@ class TokenCollapse {
     }
 #pragma unroll
     for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
-      const LayerInput<T> out(p_, [&](void* tensor) { return locate(tensor); });
+      const LayerInput<T> out(p_, in_row(token_));
       if (has(k_tile)) out.store(collapsed[k_tile], k_tile * kKTileColumns);
     }
     // Read again, since the registers cannot keep the streams this long.
@@ -127,12 +127,8 @@ class TokenCollapse {
     return streams;
   }
 
-  SLOTMAP_DEVICE T* locate(void* tensor) const {
-    return ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
-  }
-
   SLOTMAP_DEVICE void write(void* tensor, int k_tile, Vector vector) const {
-    T* const first_vector = locate(tensor);
+    T* const first_vector = ptx::opaque(static_cast<T*>(tensor) + in_row(token_));
     if (has(k_tile)) store(first_vector + k_tile * kKTileColumns, vector);
   }
 
