@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from slotmap.mhc._autograd import EagerCall, gradients
@@ -18,6 +19,7 @@ def pre_with_residual(
     *,
     pre_mix: Tensor | str = "own",
     norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> tuple[Tensor, Pre]:
     """`mhc.pre`, and the residual to give to `mhc.post` after the sublayer.
@@ -27,7 +29,7 @@ def pre_with_residual(
     It is a view, which torch lets nobody change in place; or the argument itself, if that needs no
     gradient or the call goes through its torch op.
     """
-    arguments = residual, fn, scale, base, pre_mix, norm_weight, None
+    arguments = residual, fn, scale, base, pre_mix, norm_weight, None, layer_input_dtype
     results = dispatch("pre", arguments, config, differentiable=_HandOn)
     if len(results) > len(Pre._fields):
         residual, results = results[0], results[1:]
