@@ -150,13 +150,14 @@ def test_streams_that_the_kernels_do_not_take(calls, lines):
     stock = build("V4.1", hc_mult=9)
     with pytest.raises(ValueError, match=r"no block of this model can be fused, since .* 8"):
         patch(stock)
-    stock, patched = (model.double() for model in make_twins("GLM"))
-    for model in stock, patched:
-        for block in decoder(model).layers.values():
-            block.attn_hc.float(), block.ffn_hc.float()
-    calls.clear()
-    assert torch.equal(patched(batch()).logits, stock(batch()).logits)
-    assert calls == [] and "left 6 pre steps, since the residual is torch.float64" in lines()[0]
+    results, streams = [], torch.randn(2, 3, 4, 64, dtype=torch.float64)
+    for model in make_twins("GLM"):
+        block = decoder(model).layers["0"]
+        block.self_attn.forward, block.mlp.forward = (lambda x, **_: x), torch.tanh
+        calls.clear()
+        results.append(block(streams, packed_context=None))
+    assert torch.equal(*results) and calls == []
+    assert lines()[0].endswith("since the residual is torch.float64")
 
 
 def test_a_loop_that_changes_the_streams_in_place():

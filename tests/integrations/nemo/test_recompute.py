@@ -16,10 +16,8 @@ def assert_recomputes(model):
     with kept_residuals() as kept, mhc.recompute_residuals():
         got = step(model)
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
-    assert (usual[:5], [index for index in kept if index < 6]) == (
-        [0, 1, 2, 3, 4],
-        [3],
-    )  # not MTP's
+    assert usual[:5] == [0, 1, 2, 3, 4]
+    assert [index for index in kept if index < 5] == [3]  # MTP keeps the last, and has its own
 
 
 def shard_and_recompute(_, name):
