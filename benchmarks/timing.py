@@ -1,11 +1,13 @@
-"""The two clocks that every benchmark uses, and the floors and a description of the machine."""
+"""The clocks that every benchmark uses, and the floors and a description of the machine."""
 
 import functools
 import importlib.metadata
 import itertools
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch.utils.benchmark import Timer
@@ -14,6 +16,7 @@ from slotmap._chain import replay_us
 
 # Takes the call's number, by which it can rotate over its inputs.
 Call = Callable[[int], object]
+_Figure = TypeVar("_Figure")
 
 
 def graph_us(call: Call, calls: int = 32, repeats: int = 9) -> float:
@@ -60,6 +63,21 @@ def eager_us(call: Call, calls: int = 200, repeats: int = 7) -> float:
     return statistics.median(timer.timeit(calls).mean for _ in range(repeats)) * 1e6
 
 
+def wait_for_gpu() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def in_turn(measures: Mapping[str, Callable[[], _Figure]], rounds: int) -> dict[str, list[_Figure]]:
+    """Takes each measure once a round, in a new order each time: a GPU's clock follows its load."""
+    figures: dict[str, list[_Figure]] = {name: [] for name in measures}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(measures), len(measures)):
+            figures[name].append(measures[name]())
+    return figures
+
+
 def floors() -> dict[str, float]:
     """What no kernel beats here: the bandwidth of a plain stream, and the time of a tiny kernel."""
     large = torch.zeros(2, 2**28, device="cuda")
@@ -73,7 +91,8 @@ def floors() -> dict[str, float]:
 
 def machine() -> dict[str, str]:
     """The GPU, and the versions of those packages that are installed."""
-    described = {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
+    described = {"gpu": gpu, "torch": str(torch.__version__)}
     for package in ("vllm", "liger-kernel", "transformers"):
         if found := next(iter(importlib.metadata.distributions(name=package)), None):
             described[package] = found.version

@@ -1,8 +1,8 @@
 """One boundary in training, by each implementation, behind one interface.
 
-Each runs one `post` and one `pre` of four bf16 streams with fp32 weights, in the order that suits
-it. slotmap fuses a `post` with the `pre` after it. The peers add up the gradients of a `pre` and
-of the `post` after it in place, since both read one residual, so they run that pair.
+Each runs one `post` and one `pre` of bf16 streams with fp32 weights, in the order that suits it.
+slotmap fuses a `post` with the `pre` after it. The peers add up the gradients of a `pre` and of
+the `post` after it in place, since both read one residual, so they run that pair, on four streams.
 """
 
 import importlib.metadata

@@ -1,101 +1,208 @@
-"""What the training benchmark times: both passes of a contender, checked against fp32 torch."""
+"""Times a whole training step with mHC beside a plain residual's, with its memory and its kernels.
 
-from collections.abc import Callable
+    python -m benchmarks.mhc.training_step --out benchmarks/results/training_step.json
+    python -m benchmarks.mhc.training_step --shapes 4096x16384 --forms slotmap recomputed
+
+A step is the forward and the backward pass of training_model.py, with no optimizer. A "vector" is
+tokens x H x 2 bytes. A step's time moves by a few percent, so judge a small change by the kernels.
+With few layers, the two ends of the streams weigh more than in a real model. The CPU only shows
+that the script runs.
+"""
+
+import argparse
+import gc
+import json
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from benchmarks.mhc.training_contenders import WEIGHTS, Contender, Named
+from benchmarks.mhc.training_model import BF16, FORMS, HEAD_SIZE, Attention, Mlp, Model
+from benchmarks.timing import in_turn, machine, wait_for_gpu
 
-TOLERANCE = 0.05  # a few roundings to bf16; a wrong layout or a lost gradient is off by far more
-CHECKED_AT_ONCE = 1024  # tokens, since the reference needs many times the residual's memory
+SHAPES = ("2048x16384", "4096x16384", "7168x8192")
+PERIOD = 4  # sublayers, of which `recompute_residuals` keeps one residual
+TOLERANCE = 0.1  # a fresh mHC model is near the plain one, and one that lost a gradient is not
+LISTED_KERNELS = 16
 
+Row = dict[str, Any]
+Kernels = dict[str, list[float]]  # by name, each launch's microseconds
 
-def make_inputs(hidden: int, tokens: int, has_norm: bool, device: str) -> Named:
-    with torch.device(device):
-        inputs = {
-            "x": torch.randn(tokens, hidden, dtype=torch.bfloat16),
-            "residual": torch.randn(tokens, 4, hidden, dtype=torch.bfloat16),
-            "post_mix": torch.rand(tokens, 4),
-            "comb_mix": torch.randn(tokens, 4, 4).softmax(-1),
-            "fn": torch.randn(24, 4 * hidden) * (4 * hidden) ** -0.5,
-            "scale": torch.rand(3) + 0.5,
-            "base": torch.randn(24),
-        }
-        if has_norm:
-            inputs["gain"] = (torch.rand(hidden) + 0.5).bfloat16()
-    return inputs
+_NOISE = re.compile(r"void |\(anonymous namespace\)::|at::native::|slotmap::|mhc::|__nv_")
 
 
+@dataclass
 class Step:
-    """A contender with its own copy of the inputs, and a gradient for each of its results."""
+    model: Model
+    embedding: Tensor
+    upstream: Tensor
 
-    def __init__(self, contender: Contender, inputs: Named) -> None:
-        self.contender = contender
-        self.inputs = {
-            name: contender.to_own_layout(name, tensor).contiguous().clone().requires_grad_()
-            for name, tensor in inputs.items()
-            if name not in contender.unused
+    def run(self, after_sublayer: Callable[[], None] = lambda: None) -> Tensor:
+        """Returns the embedding's gradient, and keeps none."""
+        embedding = self.embedding.detach().requires_grad_()
+        self.model(embedding, after_sublayer).backward(self.upstream)
+        self.model.zero_grad()
+        assert embedding.grad is not None
+        return embedding.grad
+
+    def time_ms(self) -> float:
+        wait_for_gpu()
+        start = time.perf_counter()
+        self.run()
+        wait_for_gpu()
+        return (time.perf_counter() - start) * 1e3
+
+    def memory(self) -> Row:
+        """The peak, with weights and gradients; and what a sublayer keeps for the backward pass."""
+        marks: list[int] = []
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self.run(lambda: marks.append(torch.cuda.memory_allocated()))
+        kept = (marks[-1] - marks[-1 - PERIOD]) / PERIOD
+        return {
+            "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
+            "kept_vectors": round(kept / self.embedding.nbytes, 2),
         }
-        self.upstream = {name: torch.randn_like(value) for name, value in self.forward().items()}
 
-    def forward(self) -> Named:
-        return self.contender.forward(self.inputs)
-
-    def both_passes(self) -> tuple[Named, Named]:
-        """The results, and the inputs' gradients."""
-        return _differentiate(self.contender.forward, self.inputs, self.upstream)
-
-    def check(self) -> float:
-        """Raises unless every token's results and every gradient are near fp32 torch's.
-
-        Returns:
-            The largest error, relative to the typical norm of a token or to a weight's.
-        """
-        errors = {}
-        passes = zip(("result", "gradient of"), self.both_passes(), self._exact(), strict=True)
-        for kind, got, exact in passes:
-            for name, value in self._in_our_layout(got).items():
-                rows = 1 if name in WEIGHTS else len(value)
-                error = (value - exact[name]).reshape(rows, -1).norm(dim=1).max()
-                size = exact[name].norm()
-                if name == "scale":  # its three sums may all but cancel
-                    size = size.hypot(exact["base"].norm())
-                errors[f"{kind} {name}"] = (error / size).item() * rows**0.5
-        if far := {name: error for name, error in errors.items() if not error <= TOLERANCE}:
-            raise AssertionError(f"{type(self.contender).__name__} is off by {far}")
-        return max(errors.values())
-
-    def _in_our_layout(self, tensors: Named) -> Named:
-        return {name: self.contender.to_our_layout(name, t.detach()) for name, t in tensors.items()}
-
-    def _exact(self) -> tuple[Named, Named]:
-        def part(tensors: Named, start: int) -> Named:
-            return {
-                name: (t if name in WEIGHTS else t[start : start + CHECKED_AT_ONCE])
-                .float()
-                .requires_grad_()
-                for name, t in self._in_our_layout(tensors).items()
-            }
-
-        def join(parts: tuple[Named, ...]) -> Named:
-            each = {name: [named[name] for named in parts] for name in parts[0]}
-            return {
-                k: torch.stack(v).sum(0) if k in WEIGHTS else torch.cat(v) for k, v in each.items()
-            }
-
-        starts = range(0, len(self._in_our_layout(self.inputs)["x"]), CHECKED_AT_ONCE)
-        run = self.contender.specification
-        parts = (_differentiate(run, part(self.inputs, i), part(self.upstream, i)) for i in starts)
-        results, grads = zip(*parts, strict=True)
-        return join(results), join(grads)
+    def kernels(self) -> Kernels:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.time_ms()
+        return charge_kernels(
+            (event.time_range.start, event.time_range.end, event.name)
+            for event in profile.events() or ()
+            if event.device_type == torch.autograd.DeviceType.CUDA
+        )
 
 
-def _differentiate(
-    forward: Callable[[Named], Named], inputs: Named, upstream: Named
-) -> tuple[Named, Named]:
-    results = forward(inputs)
-    given = [upstream[name] for name in results]
-    # A model wakes autograd's thread once a step, and not for each boundary.
-    with torch.autograd.set_multithreading_enabled(False):
-        grads = torch.autograd.grad(list(results.values()), list(inputs.values()), given)
-    return {k: v.detach() for k, v in results.items()}, dict(zip(inputs, grads, strict=True))
+def charge_kernels(launches: Iterable[tuple[float, float, str]]) -> Kernels:
+    """A kernel that starts early and waits, under PDL, is charged from the end of the last."""
+    kernels: Kernels = {}
+    last_end = 0.0
+    for start, end, name in sorted(launches):
+        short = _NOISE.sub("", name).split("(")[0][:110]
+        kernels.setdefault(short, []).append(max(end - max(start, last_end), 0))
+        last_end = max(last_end, end)
+    return kernels
+
+
+def compare_kernels(kernels: Kernels, baseline: Kernels) -> list[Row]:
+    """The launches that a form has more of than its baseline, or fewer; the dearest first."""
+    rows: list[Row] = []
+    for name in kernels | baseline:
+        if more := len(kernels.get(name, ())) - len(baseline.get(name, ())):
+            each = statistics.mean((kernels if more > 0 else baseline)[name])
+            rows.append({"name": name, "launches": more, "us": round(each, 1)})
+    return sorted(rows, key=lambda row: -abs(row["launches"] * row["us"]))
+
+
+def build(hidden: int, tokens: int, names: list[str], layers: int, context: int) -> dict[str, Step]:
+    torch.manual_seed(0)
+    sublayers: list[nn.Module] = []
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        for _ in range(layers):
+            sublayers += Attention(hidden, context), Mlp(hidden)
+        embedding, upstream = torch.randn(2, tokens // context, context, hidden, dtype=BF16)
+        return {n: Step(Model(hidden, FORMS[n], sublayers), embedding, upstream) for n in names}
+
+
+def check(steps: dict[str, Step]) -> dict[str, float]:
+    """Raises unless the embedding's gradient is near the first form's. Returns how near."""
+    distances, first = {}, None
+    for name, step in steps.items():
+        gradient = step.run().float()
+        first = gradient if first is None else first
+        distances[name] = round(((gradient - first).norm() / first.norm()).item(), 4)
+    if far := {name: each for name, each in distances.items() if not each <= TOLERANCE}:
+        raise AssertionError(f"the embedding's gradient is off by {far}")
+    return distances
+
+
+def measure(steps: dict[str, Step], rounds: int, profiled: list[str]) -> dict[str, Row]:
+    distances = check(steps)  # also compiles
+    times = in_turn({name: step.time_ms for name, step in steps.items()}, rounds)
+    rows: dict[str, Row] = {
+        name: {"ms": [round(ms, 2) for ms in times[name]], "distance": distances[name]}
+        for name in steps
+    }
+    if torch.cuda.is_available():
+        for name, step in steps.items():
+            rows[name] |= step.memory()
+        kernels = {name: steps[name].kernels() for name in with_baselines(profiled)}
+        for name in profiled:
+            rows[name]["kernels"] = compare_kernels(kernels[name], kernels[FORMS[name].baseline])
+    return rows
+
+
+def with_baselines(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(each for name in names for each in (FORMS[name].baseline, name)))
+
+
+def report(rows: dict[str, Row]) -> str:
+    """A Markdown table, and then the kernels of the forms that were profiled."""
+    lines = [
+        "| Form | Step, ms | Spread | Over plain | Peak, GiB | Vectors that a sublayer keeps |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for name, row in rows.items():
+        ms, plain_ms = (statistics.median(rows[n]["ms"]) for n in (name, FORMS[name].baseline))
+        lines.append(
+            f"| {name} | {ms:.2f} | {(max(row['ms']) - min(row['ms'])) / ms:.1%} "
+            f"| {ms / plain_ms - 1:+.1%} | {row.get('peak_gib', '')} "
+            f"| {row.get('kept_vectors', '')} |"
+        )
+    for name, row in rows.items():
+        if kernels := row.get("kernels"):
+            total = sum(kernel["launches"] * kernel["us"] for kernel in kernels) / 1e3
+            lines.append(f"\nKernels of {name}, less {FORMS[name].baseline}'s: {total:+.2f} ms")
+            lines += (
+                f"{k['launches'] * k['us'] / 1e3:+9.2f} ms {k['launches']:+4} x {k['us']:6.0f} us  "
+                + k["name"]
+                for k in kernels[:LISTED_KERNELS]
+            )
+    return "\n".join(lines)
+
+
+def shape(text: str) -> tuple[int, int]:
+    hidden, tokens = map(int, text.split("x"))
+    return hidden, tokens
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--out", type=Path, help="a JSON file for the results")
+    add("--shapes", type=shape, nargs="+", default=list(map(shape, SHAPES)), metavar="HxTOKENS")
+    add("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="each brings its baseline")
+    add("--profile", nargs="*", choices=FORMS, default=["slotmap"], help="whose kernels to list")
+    add("--layers", type=int, default=4)
+    add("--context", type=int, default=4096, help="the tokens of a sequence")
+    add("--rounds", type=int, default=5)
+    args = parser.parse_args(argv)
+    if 2 * args.layers <= PERIOD:
+        parser.error(f"--layers must be over {PERIOD // 2}, to count what a sublayer keeps")
+    if any(hidden % HEAD_SIZE or tokens % args.context for hidden, tokens in args.shapes):
+        parser.error(f"{HEAD_SIZE} must divide each H, and --context each count of tokens")
+
+    names = with_baselines(args.forms)
+    profiled = [name for name in args.profile if name in names]
+    setup = machine() | {"layers": args.layers, "context": args.context}
+    print(setup)
+    results = {}
+    for hidden, tokens in args.shapes:
+        torch.compiler.reset()  # or the shapes would add up to Dynamo's limit of recompilations
+        steps = build(hidden, tokens, names, args.layers, args.context)
+        rows = results[f"{hidden}x{tokens}"] = measure(steps, args.rounds, profiled)
+        del steps
+        print(f"\nH = {hidden}, {tokens} tokens\n\n{report(rows)}", flush=True)
+        if args.out:
+            args.out.write_text(json.dumps({"setup": setup, "shapes": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
