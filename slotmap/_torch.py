@@ -79,6 +79,9 @@ else:
             return True
 
 
+# `autograd.Function.apply`, less the Python in front of it that only `torch.func` needs.
+untransformed_apply: Any = vars(_private("_C._FunctionBase", torch.autograd.Function))["apply"]
+
 # For csrc/runtime/tensor.cpp, which calls `Tensor.new_empty` if the first is None. It is the
 # allocation that Inductor's code uses: the same caching allocator, in a third of the time.
 empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda")

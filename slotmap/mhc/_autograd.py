@@ -14,7 +14,7 @@ from torch import Tensor
 from slotmap import reference
 from slotmap._C import are_plain
 from slotmap._library import define_op
-from slotmap._torch import is_watching
+from slotmap._torch import is_watching, untransformed_apply
 from slotmap.mhc import _eager
 from slotmap.mhc._config import Config, pack
 from slotmap.mhc._ops import OPS, Call, made_results, sources
@@ -32,6 +32,8 @@ class EagerCall(torch.autograd.Function):
 
     Its saved tensors are in the order of the op's arguments.
     """
+
+    apply = untransformed_apply
 
     @staticmethod
     def forward(ctx: Any, op: str, config: Config, *arguments: Any) -> tuple[Any, ...]:
