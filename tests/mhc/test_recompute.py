@@ -127,6 +127,21 @@ def test_a_replay_has_the_bits_of_each_fused_kernel(plan, force_plan):
     chain.assert_gradients(chain.recomputed())
 
 
+def test_fp32_streams_around_bf16_sublayers(device, replays):
+    case = make_case(3, 64, dtype=torch.float32, device=device)
+    inputs = case.x.bfloat16().requires_grad_(), case.fn.requires_grad_()
+
+    def run():
+        residual = mhc.post(inputs[0], *case.post_args[1:])
+        step = mhc.pre(residual, *case.weights, layer_input_dtype=torch.bfloat16)
+        return gradients(step, inputs)
+
+    with mhc.recompute_residuals():
+        got = run()
+    assert len(replays) == 1
+    assert_same_bits(got, run())
+
+
 @pytest.mark.parametrize(("every", "kept"), [(1, range(8)), (3, [2, 5]), (100, [])])
 def test_every(every, kept):
     chain = Chain()
