@@ -9,12 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from slotmap import mhc
 from slotmap.integrations import _config
 from slotmap.integrations.vllm import _neighbours, _side_stream
 
 Tensors = tuple[Tensor, ...]
+
+# Of `_ones_and_zeros`, by streams and device. Graphs hold their addresses, so they never grow.
+_KEPT_TOKENS = 8192
+_kept_mixes: dict[tuple[int, torch.device], Tensors] = {}
 
 
 def make_config(*constants: Any, **named: Any) -> mhc.Config:
@@ -70,11 +75,29 @@ def pre_broadcast(
 ) -> Tensors:
     """`residual` is the embedding, `[tokens, H]`, and `fn_broadcast` is `fn` summed over streams.
 
-    We project the streams by `fn` itself, which the tuned kernels do in fewer launches.
+    We project the streams by `fn` itself, and a post step of `1 * x + 0 * x` makes them on the way.
     """
-    streams = torch.stack([residual] * (fn.shape[1] // residual.shape[1]), 1)  # `repeat` is slower
+    streams = residual.unsqueeze(1).expand(-1, fn.shape[1] // residual.shape[1], -1)
     constants = rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat
-    return streams, *pre(streams, fn, hc_scale, hc_base, *constants, 1, norm_weight, norm_eps)
+    inputs = residual, streams, *_ones_and_zeros(streams)
+    return post_pre(*inputs, fn, hc_scale, hc_base, *constants, 1, 1, norm_weight, norm_eps)
+
+
+def _ones_and_zeros(streams: Tensor) -> Tensors:
+    """A `post_mix` of ones and a `comb_mix` of zeros. A decode step launches nothing for them."""
+    tokens, n, _ = streams.shape
+
+    def make(rows: int) -> Tensors:
+        ones = streams.new_ones(rows, n, dtype=torch.float32)
+        return ones, ones.new_zeros(rows, n, n)
+
+    if is_compiling() or tokens > _KEPT_TOKENS:
+        return make(tokens)
+    if (n, streams.device) not in _kept_mixes:
+        if streams.is_cuda and torch.cuda.is_current_stream_capturing():
+            return make(tokens)  # only a replay would fill them
+        _kept_mixes[n, streams.device] = make(_KEPT_TOKENS)
+    return tuple(mix[:tokens] for mix in _kept_mixes[n, streams.device])
 
 
 def post(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> Tensor:

@@ -1,14 +1,17 @@
 """vLLM's own decoder layers, run through the plugin, against the reference."""
 
 import importlib
+from functools import partial
 
 import pytest
 import torch
 
 from slotmap import reference
+from slotmap.integrations.vllm import _mhc_v4
 from tests.integrations.vllm import layers
 from tests.integrations.vllm import source as vllm_source
 from tests.integrations.vllm.layers import HIDDEN, ODD_CONFIG, TOLERANCE, activations
+from tests.mhc.cases import assert_same_bits, capture, make_case
 from tests.support.decoder import assert_near
 
 pytestmark = pytest.mark.emulate
@@ -30,6 +33,30 @@ def test_v4(shape, reuse_residual, device):
         layers.run_v4(stack, x, reuse_residual), layers.run_reference(stack, x)[0], TOLERANCE
     )
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("tokens", [5, 9], ids=["kept mixes", "fresh mixes"])
+def test_v4s_first_boundary_has_the_bits_of_copies_of_the_embedding(tokens, device, monkeypatch):
+    monkeypatch.setattr(_mhc_v4, "_KEPT_TOKENS", 8)
+    monkeypatch.setattr(_mhc_v4, "_kept_mixes", {})
+    case, constants = make_case(tokens, HIDDEN, device=device), (1e-6, 1e-6, 1e-6, 2.0, 20)
+    copies = torch.stack([case.x] * 4, 1)
+    expected = copies, *_mhc_v4.pre(copies, *case.weights, *constants, norm_weight=case.gain)
+    got = _mhc_v4.pre_broadcast(case.x, *case.weights, *constants, norm_weight=case.gain)
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
+def test_v4s_first_boundary_keeps_no_mixes_that_only_a_replay_would_fill(monkeypatch):
+    monkeypatch.setattr(_mhc_v4, "_kept_mixes", {})
+    case = make_case(5, HIDDEN)
+    call = partial(_mhc_v4.pre_broadcast, case.x, *case.weights, 1e-6, 1e-6, 1e-6, 2.0, 20)
+    graph, captured = capture(call)
+    assert not _mhc_v4._kept_mixes
+    expected = call()
+    graph.replay()
+    assert_same_bits(captured, expected)
 
 
 def test_v4_head(device):
