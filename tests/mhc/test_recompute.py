@@ -453,7 +453,7 @@ def test_the_modules(autocast, device, caplog):
         got, kept = model.differentiate(mhc.recompute_residuals(), x)
         expected, _ = model.differentiate(nullcontext(), x)
     assert_same_bits(got, expected)
-    assert [block for block in kept if block] == [4, 8]
+    assert kept == [3, 7]  # after the embedding
     assert not our_lines(caplog)
 
 
@@ -527,7 +527,7 @@ def check_fsdp(mesh):
         got, kept = model.differentiate(mhc.recompute_residuals(), x)
         expected, usual = model.differentiate(nullcontext(), x)
         assert_same_bits(*([grad.to_local() for grad in each] for each in (got, expected)))
-        assert ([block for block in kept if block], len(usual)) == ([4, 8], 9)
+        assert (kept, len(usual)) == ([3, 7], 9)
 
 
 def test_fsdp2_on_two_processes():
