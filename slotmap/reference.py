@@ -216,3 +216,29 @@ def head(
         layer_input_dtype=layer_input_dtype,
         config=config,
     )
+
+
+def post_head(
+    x: Tensor,
+    residual: Tensor,
+    post_mix: Tensor,
+    comb_mix: Tensor | None,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
+    config: Config = DEFAULT_CONFIG,
+) -> tuple[Tensor, Tensor]:
+    """What `mhc.HyperHead` runs as one op."""
+    residual = post(x, residual, post_mix, comb_mix)
+    return residual, head(
+        residual,
+        fn,
+        scale,
+        base,
+        norm_weight=norm_weight,
+        layer_input_dtype=layer_input_dtype,
+        config=config,
+    )

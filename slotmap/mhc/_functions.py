@@ -1,4 +1,4 @@
-"""The seven functions of `slotmap.mhc`."""
+"""The seven functions of `slotmap.mhc`, and `post_head`, which only `HyperHead` calls."""
 
 import torch
 from torch import Tensor
@@ -156,3 +156,21 @@ def head(
 ) -> Tensor:
     """The model's last collapse, `[..., H]`. `fn` is `[n, n * H]`, `scale` `[1]`, `base` `[n]`."""
     return dispatch("head", (residual, fn, scale, base, norm_weight, layer_input_dtype), config)[0]
+
+
+def post_head(
+    x: Tensor,
+    residual: Tensor,
+    post_mix: Tensor,
+    comb_mix: Tensor | None,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    layer_input_dtype: torch.dtype | None = None,
+    config: Config = DEFAULT_CONFIG,
+) -> tuple[Tensor, ...]:
+    """`post` followed by `head`, with the same bits. Returns the results of both."""
+    arguments = x, residual, post_mix, comb_mix, fn, scale, base, norm_weight, layer_input_dtype
+    return dispatch("post_head", arguments, config)

@@ -172,12 +172,10 @@ class HyperConnection(_Mixer):
             The layer input `[..., H]`, and then the streams: `residual [..., n, H]`, `post_mix`,
             `comb_mix` or None, and `pre_mix` if it is carried.
         """
-        is_carried = self.pre_mix == "carried"
-        if x is None or streams:
-            residual, post_mix, comb_mix, pre_mix = self._unpack(x, streams)
-        else:
-            residual, pre_mix = self._spread(x), "first" if is_carried else "own"
-            x = None
+        is_first = x is not None and len(streams) == 0
+        residual, post_mix, comb_mix, pre_mix = (
+            self._start(x) if is_first else self._unpack(x, streams)
+        )
         weights = self.fn, self.scale, self.base
         options: dict[str, Any] = {
             "pre_mix": pre_mix,
@@ -192,7 +190,7 @@ class HyperConnection(_Mixer):
             new = _functions.post_pre(x, residual, post_mix, comb_mix, *weights, **options)
             residual = new.residual
         results = new.layer_input, residual, new.post_mix, new.comb_mix
-        return (*results, new.pre_mix) if is_carried else results
+        return (*results, new.pre_mix) if self.pre_mix == "carried" else results
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.comb else ", comb=False")
@@ -203,14 +201,29 @@ class HyperConnection(_Mixer):
         comb = [_FIRST_COMB_DIAGONAL * (i == j) for i in range(n) for j in range(n)]
         return [*mixes, comb] if self.comb else mixes
 
-    def _spread(self, x: Tensor) -> Tensor:
+    def _start(self, x: Any) -> tuple[Any, Any, Any, Any]:
+        """As `_unpack`: streams with which the post step writes `x` to each, and adds nothing.
+
+        The kernels read an expanded residual where it lies, and only `x` takes a gradient.
+        """
         prefix = f"mhc.{type(self).__name__}: x must"
         if not isinstance(x, Tensor):
             raise TypeError(f"{prefix} be a tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.hidden_size:
             raise ValueError(f"{prefix} have shape [..., {self.hidden_size}], got {list(x.shape)}")
-        streams = x.unsqueeze(-2).expand(*x.shape[:-1], self.num_streams, -1)
-        return streams.clone(memory_format=torch.contiguous_format)  # a copy even of one stream
+        tokens, n = x.shape[:-1], self.num_streams
+        # Without a comb the residual is added as it is, and -0 changes no bit.
+        row = x.detach() if self.comb else torch.full_like(x, -0.0)
+        residual = row.unsqueeze(-2).expand(*tokens, n, -1)
+        # Made like the residual, so that a DTensor's are sharded as it is.
+        post_mix = torch.ones_like(
+            residual[..., 0], dtype=torch.float32, memory_format=torch.contiguous_format
+        )
+        comb_mix = (
+            torch.zeros_like(post_mix.unsqueeze(-1).expand(*tokens, n, n)) if self.comb else None
+        )
+        pre_mix = "first" if self.pre_mix == "carried" else "own"
+        return residual, post_mix, comb_mix, pre_mix
 
 
 class HyperHead(_Mixer):
@@ -239,9 +252,10 @@ class HyperHead(_Mixer):
                 return _functions.collapse(residual, pre_mix, **options)
             new = _functions.post_collapse(x, residual, post_mix, comb_mix, pre_mix, **options)
             return new.layer_input
-        if x is not None:
-            residual = _functions.post(x, residual, post_mix, comb_mix)
-        return _functions.head(residual, self.fn, self.scale, self.base, **options)
+        weights = self.fn, self.scale, self.base
+        if x is None:
+            return _functions.head(residual, *weights, **options)
+        return _functions.post_head(x, residual, post_mix, comb_mix, *weights, **options)[1]
 
     def _first_logits(self) -> list[list[float]]:
         return [] if self.pre_mix == "carried" else super()._first_logits()

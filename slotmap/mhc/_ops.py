@@ -40,6 +40,9 @@ OPS = {
         (*POST, *_COLLAPSE, "stream_mean", _DTYPE), ("new_residual", "layer_input", "stream_mean")
     ),
     "head": Op(("residual", *PROJECTION_WEIGHTS, "norm_weight", _DTYPE), ("layer_input",)),
+    "post_head": Op(
+        (*POST, *PROJECTION_WEIGHTS, "norm_weight", _DTYPE), ("new_residual", "layer_input")
+    ),
 }
 
 

@@ -24,6 +24,7 @@ FIXED = {
     "collapse": f"residual {_COLLAPSE} {_FIELDS} | {_LATER}",
     "post_collapse": f"{_POST} {_COLLAPSE} stream_mean {_FIELDS} | {_LATER}",
     "head": f"residual fn scale base norm_weight {_FIELDS} | saves_stats {_LATER}",
+    "post_head": f"{_POST} fn scale base norm_weight {_FIELDS} | saves_stats {_LATER}",
 }
 # An exported program leaves out what equalled a default when it was saved, so these never change.
 _DEFAULTS = vars(DEFAULT_CONFIG) | {"shares_gpu": False}

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from slotmap import mhc, reference
 from slotmap.mhc._limits import DTYPES, MAX_HIDDEN, MAX_STREAMS
+from tests.mhc.cases import assert_same_bits
 from tests.support.gloo import OVER_TOKENS, run_on_two_processes
 
 CONFIG = mhc.Config(0.1, 0.02, 0.003, 1.5, 2, 0.4)  # so that a constant that is dropped shows
@@ -134,9 +135,10 @@ def test_results_and_gradients_are_the_textbooks(num_streams, mhc_device):
     assert_near(differentiate(model, model(ids)), exact(model, ids))
 
 
-@pytest.mark.parametrize("form", ["V4.1", "HY-V4"])
-def test_the_other_forms_are_the_textbooks(form, mhc_device):
-    model, ids = trained_model(mhc_device, **FORMS[form]), make_ids(mhc_device)
+@pytest.mark.emulate
+@every_form
+def test_each_form_is_the_textbooks(form, mhc_device):
+    model, ids = trained_model(mhc_device, **form), make_ids(mhc_device, tokens=3)
     assert_near(differentiate(model, model(ids)), exact(model, ids))
 
 
@@ -166,11 +168,39 @@ def test_a_model_that_is_cut_into_stages_keeps_its_bits(form, device):
     assert_near(differentiate(model, output), exact(model, ids))
 
 
-def test_every_boundary_is_fused():
-    program = torch.export.export(trained_model(), (make_ids(),))
+@every_form
+def test_every_boundary_is_fused(form):
+    model, ids = trained_model(**form), make_ids()
+    program = torch.export.export(model, (ids,))
+    assert torch.equal(program.module()(ids), model(ids))
     targets = [str(node.target).split(".") for node in program.graph.nodes]
     ops = [target[1].removeprefix("mhc_") for target in targets if target[0] == "slotmap"]
-    assert ops == ["pre", "post_pre", "post_pre", "post_pre", "post", "head"]
+    assert ops == ["post_pre"] * 4 + ["post_collapse" if "pre_mix" in form else "post_head"]
+
+
+@pytest.mark.emulate
+@every_form
+@pytest.mark.parametrize(("n", "hidden"), [(4, HIDDEN), (3, 37)])
+def test_both_ends_have_the_bits_of_a_copy_and_of_two_calls(form, n, hidden, mhc_device):
+    model = Model(hidden, n, config=CONFIG, **form).to(mhc_device, torch.bfloat16)
+    first, head = model.blocks[0].connections[0], model.head
+    x = torch.randn(9, hidden, device=mhc_device).bfloat16()
+    x[0, :2] = torch.tensor([0.0, -0.0])
+    copies, pre_mix = torch.stack([x] * n, -2), "first" if "pre_mix" in form else "own"
+    step = mhc.pre(copies, first.fn, first.scale, first.base, pre_mix=pre_mix, config=CONFIG)
+    x, *streams = first(x)
+    assert_same_bits((x, *streams[:3]), (step.layer_input, copies, step.post_mix, step.comb_mix))
+    expected = head(None, mhc.post(x, *streams[:3]), *streams[3:], norm_weight=model.gain)
+    assert_same_bits(head(x, *streams, norm_weight=model.gain), expected)
+
+
+@every_form
+def test_the_first_module_keeps_no_copy_of_the_embedding_for_each_stream(form):
+    hc, x, saved = mhc.HyperConnection(64, **form), torch.randn(5, 64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        hc(x)
+    sizes = [t.untyped_storage().nbytes() for t in saved if t.shape[0] == len(x)]
+    assert max(sizes) == x.nbytes
 
 
 @pytest.mark.parametrize("num_streams", [1, 2, 4, 8])
@@ -442,8 +472,8 @@ def check_a_deep_model_under_fsdps_default_cast(mesh):
         assert distance(got[True], expected) < 1.1 * distance(got[False], expected) < 0.02
 
 
-def check_sequence_parallelism(mesh):
-    model, ids = trained_model(), make_ids(tokens=8)
+def check_sequence_parallelism(mesh, **form):
+    model, ids = trained_model(**form), make_ids(tokens=8)
     expected = exact(model, ids)
     output = distribute_module(model, mesh)(distribute_tensor(ids, mesh, [OVER_TOKENS]))
     assert output.placements == (OVER_TOKENS,)
@@ -454,7 +484,8 @@ def check_sequence_parallelism(mesh):
 def check_all(mesh):
     check_fsdp(mesh)
     check_a_deep_model_under_fsdps_default_cast(mesh)
-    check_sequence_parallelism(mesh)
+    for form in FORMS.values():
+        check_sequence_parallelism(mesh, **form)
 
 
 def test_fsdp2_and_dtensor_on_two_processes():

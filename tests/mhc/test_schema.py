@@ -31,6 +31,8 @@ def test_a_new_output_and_a_new_field_go_last_with_defaults(op, monkeypatch):
 def test_every_released_parameter_has_a_fixed_place(path):
     schemas = json.loads(path.read_text())
     for op, fixed in _schema.FIXED.items():
+        if f"mhc_{op}" not in schemas:
+            continue  # it came later
         released = [each.name for each in torch._C.parse_schema(schemas[f"mhc_{op}"]).arguments]
         assert fixed.replace("|", "").split()[: len(released)] == released
 
