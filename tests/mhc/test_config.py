@@ -74,14 +74,14 @@ def test_the_extension_takes_the_fields_by_name():
 
 def shares_gpu_in(run):
     """What the extension is told by the one `pre` that `run` calls."""
-    native, told = _eager.NATIVE["pre"], []
+    native, told = _eager.NATIVE["post_pre"], []
 
     def forward(arguments, config, *rest):
         told.append(config)
         return native.forward(arguments, config, *rest)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setitem(_eager.NATIVE, "pre", SimpleNamespace(forward=forward))
+        monkeypatch.setitem(_eager.NATIVE, "post_pre", SimpleNamespace(forward=forward))
         run()
     [config] = told
     return {pack(mhc.Config(shares_gpu=flag)): flag for flag in (False, True)}[config]
