@@ -23,6 +23,11 @@ class Weights(NamedTuple):
     projection: tuple[Tensor, ...]  # fn, scale, base
     norm_weight: Tensor | None
     config: mhc.Config
+    layer_input_dtype: torch.dtype | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        dtype = self.layer_input_dtype
+        return {"norm_weight": self.norm_weight, "layer_input_dtype": dtype, "config": self.config}
 
 
 class Entry(NamedTuple):
@@ -51,22 +56,18 @@ def find_obstacle(residual: Tensor) -> str | None:
 
 def enter(residual: Tensor, weights: Weights, pre_mix: Tensor | str = "own") -> Entry:
     """Starts a sublayer from a finished residual."""
-    projection, gain, config = weights
     count_fused(PRE)
-    residual, new = _seam.pre_with_residual(
-        residual, *projection, pre_mix=pre_mix, norm_weight=gain, config=config
-    )
-    return Entry(residual, gain is not None, *new)
+    inputs = residual, *weights.projection
+    residual, new = _seam.pre_with_residual(*inputs, pre_mix=pre_mix, **weights.keywords())
+    return Entry(residual, weights.norm_weight is not None, *new)
 
 
 def cross(x: Tensor, entry: Entry, weights: Weights, pre_mix: Tensor | str = "own") -> Entry:
     """Ends the sublayer whose output is `x`, and starts the next."""
-    projection, gain, config = weights
     count_fused(POST, PRE, PAIR)
-    new = mhc.post_pre(
-        *_post_inputs(x, entry), *projection, pre_mix=pre_mix, norm_weight=gain, config=config
-    )
-    return Entry(new.residual, gain is not None, *new[1:5])
+    inputs = *_post_inputs(x, entry), *weights.projection
+    new = mhc.post_pre(*inputs, pre_mix=pre_mix, **weights.keywords())
+    return Entry(new.residual, weights.norm_weight is not None, *new[1:5])
 
 
 def leave(x: Tensor, entry: Entry) -> Tensor:
@@ -93,7 +94,8 @@ def cast(entry: Entry, dtype: torch.dtype) -> Entry:
 
 def _post_inputs(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor, Tensor, Any]:
     residual = entry.residual
-    if x.dtype != residual.dtype:
+    is_narrower = residual.dtype == torch.float32 and x.dtype in DTYPES  # which the kernels take
+    if x.dtype != residual.dtype and not is_narrower:
         x = x.to(residual.dtype)
     return x, residual, entry.post_mix, entry.comb_mix
 

@@ -16,13 +16,13 @@ class Calls(list):
 
 
 @contextmanager
-def record_calls():
-    """The mHC functions called so far. "+" is a fused norm."""
+def record_calls(marked="norm_weight"):
+    """The mHC functions called so far. "+" says that the `marked` argument was given."""
     calls = Calls()
 
     def spy(name, function):
         def record(*args, **kwargs):
-            calls.append(name + "+" * (kwargs.get("norm_weight") is not None))
+            calls.append(name + "+" * (kwargs.get(marked) is not None))
             return function(*args, **kwargs)
 
         return record

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slotmap import _torch
 from slotmap.integrations import _steps
 from slotmap.integrations._coverage import PAIR
 from slotmap.integrations._steps import CHANGED, UNSUPPORTED_WEIGHTS, Entry, Weights, make_config
 from slotmap.integrations._tally import count_left
 from slotmap.integrations.transformers._families import Family
-from slotmap.integrations.transformers._stock import Stock, is_zero3_hook
+from slotmap.integrations.transformers._stock import Stock, is_recorder, is_zero3_hook
 from slotmap.mhc._limits import DTYPES
 
 
@@ -65,11 +66,31 @@ def boundary_weights(family: Family, hc: Any, norm: Any, device: torch.device) -
     return connection_weights(family, hc, projection, fused_norm)
 
 
-def enter(family: Family, residual: Tensor, hc: Any, norm: Any) -> Entry:
-    """Starts a sublayer from a finished residual."""
-    weights = boundary_weights(family, hc, norm, residual.device)
+def attention_weights(family: Family, layer: Any, residual: Tensor) -> Weights | str:
+    """Under autocast, transformers' attention only projects its input, so it may get it rounded.
+
+    Not so the MLP, whose router and experts read it in fp32.
+    """
+    device, attention = residual.device, layer.self_attn
+    weights = boundary_weights(family, layer.attn_hc, layer.input_layernorm, device)
+    if (
+        residual.dtype == torch.float32
+        and torch.is_autocast_enabled(device.type)
+        and not isinstance(weights, str)
+        and weights.norm_weight is not None
+        and type(attention).__module__ == family.layer.cls.__module__
+        and "forward" not in attention.__dict__
+        and not _torch.has_hooks(attention, is_recorder)
+    ):
+        return Weights(*weights[:3], torch.get_autocast_dtype(device.type))
+    return weights
+
+
+def enter(family: Family, residual: Tensor, layer: Any) -> Entry:
+    """Starts a layer's attention from a finished residual."""
+    weights = attention_weights(family, layer, residual)
     if isinstance(weights, str):
-        return _call(family, residual, hc)
+        return _call(family, residual, layer.attn_hc)
     return _steps.enter(residual, weights)
 
 

@@ -13,7 +13,7 @@ from slotmap.integrations._relay import Relay, current_relay
 from slotmap.integrations._steps import Entry, Weights, make_config
 from slotmap.integrations._tally import count_fused, run_counted
 from slotmap.integrations.transformers._boundaries import (
-    boundary_weights,
+    attention_weights,
     connection_weights,
     cross,
     cross_fused,
@@ -45,7 +45,7 @@ def layer_forward(
     relay, norm = current_relay(), layer.input_layernorm
     entry = None if relay is None else relay.take(layer, hidden_states)
     if entry is None:
-        entry = enter(family, hidden_states, layer.attn_hc, norm)
+        entry = enter(family, hidden_states, layer)
     attended = family.attend(layer, _normed(family, entry, norm), *args, **kwargs)
 
     norm = layer.post_attention_layernorm
@@ -94,7 +94,7 @@ def _normed(family: Family, entry: Entry, norm: Any) -> Tensor:
         reason = norm_obstacle(family, norm, x.device)
         step_back(reason or "their hyper-connection runs on its own", NORM)
         return norm(x)
-    if family.norm_promotes and norm.weight.dtype != x.dtype:
+    if family.norm_promotes and norm.weight.dtype != x.dtype == entry.residual.dtype:
         return x.to(torch.promote_types(x.dtype, norm.weight.dtype))
     return x
 
@@ -102,7 +102,7 @@ def _normed(family: Family, entry: Entry, norm: Any) -> Tensor:
 def _end_layer(family: Family, layer: Any, x: Tensor, entry: Entry, relay: Relay | None) -> Tensor:
     successor = successor_to_start(family, relay, layer, x.device)
     if relay is not None and successor is not None:
-        weights = boundary_weights(family, successor.attn_hc, successor.input_layernorm, x.device)
+        weights = attention_weights(family, successor, entry.residual)
         if isinstance(weights, str):
             step_back(weights, PAIR)
         else:

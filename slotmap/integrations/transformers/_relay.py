@@ -9,7 +9,7 @@ from slotmap.integrations._relay import Relay
 from slotmap.integrations._steps import CHANGED
 from slotmap.integrations.transformers._boundaries import step_back
 from slotmap.integrations.transformers._families import Family
-from slotmap.integrations.transformers._stock import UNPATCHED
+from slotmap.integrations.transformers._stock import UNPATCHED, is_recorder
 
 _RECORDED_INSIDE_LAYERS = ("attentions", "router_logits")
 
@@ -58,13 +58,8 @@ def _is_inside_the_last(relay: Relay, layer: Any) -> bool:
 
 
 def _is_unobserved(family: Family, layer: Any, device: torch.device) -> bool:
-    return type(layer) in UNPATCHED and family.layer.is_all_that_runs(layer, device, _is_recorder)
+    return type(layer) in UNPATCHED and family.layer.is_all_that_runs(layer, device, is_recorder)
 
 
 def _is_checkpointed(layer: Any) -> bool:
     return getattr(layer, "gradient_checkpointing", False) and layer.training
-
-
-def _is_recorder(hook: Any) -> bool:
-    """transformers leaves these in place for good. A layer's is idle unless it records."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

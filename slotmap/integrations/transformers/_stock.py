@@ -62,6 +62,11 @@ def is_own_forward(forward: Any, module: nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
 
 
+def is_recorder(hook: Any) -> bool:
+    """transformers leaves these in place for good. A layer's is idle unless it records."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def is_zero3_hook(hook: Any) -> bool:
     """DeepSpeed's ZeRO-3 hooks every module, to gather its weights. One without any needs none."""
     if getattr(hook, "__module__", None) == "deepspeed.utils.nvtx":  # a wrapper that hides the name

@@ -9,6 +9,7 @@ from nemo_automodel.components.distributed.activation_checkpointing import (
 )
 from nemo_automodel.components.moe.parallelizer import apply_ac
 
+from benchmarks.integrations import trainers
 from benchmarks.models import nemo
 from slotmap.integrations import _steps
 from slotmap.integrations.nemo import patch
@@ -172,3 +173,8 @@ def test_the_benchmarks_forms(device):
         losses[form].backward()
     assert losses["plain"].isfinite()
     torch.testing.assert_close(losses["patched"], losses["stock"], rtol=0.02, atol=0)
+
+
+def test_fifty_steps_follow_the_stock_curve(device):
+    size = {"hidden": 128, "layers": 1, "vocabulary": 32, "sequence": 32}
+    trainers.check_curves(**trainers.train(nemo, size, device))

@@ -20,6 +20,7 @@ from tests.integrations.transformers.twins import (
     train_step,
     with_head,
 )
+from tests.support.calls import record_calls
 
 
 def large_constants(name):
@@ -101,6 +102,23 @@ def test_autocast_is_as_near_to_fp32_as_before(name, device):
     assert relative_error(after["logits"], exact["logits"]) < 0.05
     errors = [relative_error(flat(results), flat(exact)) for results in (before, after)]
     assert errors[1] <= 1.5 * errors[0] < 0.2
+
+
+@every_model
+def test_under_autocast_attention_gets_a_rounded_input_and_no_bit_changes(name):
+    _, patched = make_twins(name)
+    ids, dtypes, logits = prompts(), [], []
+    for is_hooked in False, True:
+        for layer in decoder(patched).layers if is_hooked else ():
+            layer.self_attn.register_forward_hook(lambda *_: None)
+        with torch.autocast("cpu", torch.bfloat16), record_calls("layer_input_dtype") as calls:
+            logits.append(patched(ids, use_cache=False).logits)
+        dtypes.append([call for call in calls if "pre" in call])
+    assert dtypes == [
+        ["pre+", *["post_pre", "post_pre+"] * 2, "post_pre"],
+        ["pre", *["post_pre"] * 5],
+    ]
+    assert torch.equal(*logits)
 
 
 @every_model
