@@ -87,7 +87,10 @@ def make_model(
 def whole_model(
     form: str, *, hidden: int, layers: int, vocabulary: int, sequence: int, device: torch.device
 ) -> nn.Module:
-    """DeepSeek-V4 in bf16. At H = 4096 its widths are V4-Flash's, with 16 of the 256 experts."""
+    """DeepSeek-V4 in bf16. At H = 4096 its widths are V4-Flash's.
+
+    To fit one GPU it has 32 of the 64 heads, and 16 of the 256 experts, of which 6 still run.
+    """
     if form == "fused":
         raise NotImplementedError("NeMo fuses only Sinkhorn, and only with its TileLang backend")
     model = make_model(
@@ -95,7 +98,7 @@ def whole_model(
         {"rms_norm": "torch", "experts": "torch_mm" if device.type == "cuda" else "torch"},
         vocab_size=vocabulary, hidden_size=hidden, num_hidden_layers=layers,
         hc_mult=1 if form == "plain" else 4, num_hash_layers=0, num_nextn_predict_layers=0,
-        num_attention_heads=hidden // 64, head_dim=512, qk_rope_head_dim=64, sliding_window=128,
+        num_attention_heads=hidden // 128, head_dim=512, qk_rope_head_dim=64, sliding_window=128,
         q_lora_rank=hidden // 4, o_lora_rank=hidden // 4, o_groups=max(hidden // 512, 1),
         compress_ratios=[(0, 4, 128, 4)[layer % 4] for layer in range(layers)],
         index_head_dim=128, index_n_heads=hidden // 64, index_topk=512,

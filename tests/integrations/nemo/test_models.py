@@ -175,6 +175,6 @@ def test_the_benchmarks_forms(device):
     torch.testing.assert_close(losses["patched"], losses["stock"], rtol=0.02, atol=0)
 
 
-def test_fifty_steps_follow_the_stock_curve(device):
-    size = {"hidden": 128, "layers": 1, "vocabulary": 32, "sequence": 32}
-    trainers.check_curves(**trainers.train(nemo, size, device))
+@pytest.mark.gpu
+def test_fifty_steps_follow_the_stock_curve():
+    trainers.check_curves(**trainers.train(nemo, trainers.TRAINED, torch.device("cuda")))

@@ -47,6 +47,8 @@ def build(name, device=CPU, dtype="float32", **settings):
         for key, weight in model.named_parameters():
             if key.endswith(("hc.fn", "hc_fn")):
                 weight.normal_(std=weight.shape[1] ** -0.5)
+            elif key.endswith("embed_tokens.weight"):  # or it drowns the sublayers' outputs
+                weight.normal_(std=0.02)
             elif "hc" in key and key.endswith("base"):
                 weight.normal_()
             elif ("hc" in key and key.endswith("scale")) or key.endswith("norm.weight"):
@@ -129,4 +131,4 @@ def assert_no_worse(ours, theirs, truth):
             geometric_mean(float((got[k] - truth[k]).norm() / truth[k].norm()) for k in keys)
             for got in (ours, theirs)
         )
-        assert our_error <= their_error < 0.2
+        assert our_error <= their_error < 0.05, f"ours {our_error:.2e}, theirs {their_error:.2e}"
