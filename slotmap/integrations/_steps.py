@@ -85,10 +85,7 @@ def promoted(entry: Entry, x: Tensor) -> Entry:
     """For a layer that lets torch promote its residual to the dtype of a wider `x`."""
     if x.dtype == entry.residual.dtype:
         return entry
-    return cast(entry, torch.promote_types(x.dtype, entry.residual.dtype))
-
-
-def cast(entry: Entry, dtype: torch.dtype) -> Entry:
+    dtype = torch.promote_types(x.dtype, entry.residual.dtype)
     return Entry(entry.residual.to(dtype), *entry[1:])
 
 

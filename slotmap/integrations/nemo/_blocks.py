@@ -11,7 +11,6 @@ from torch import Tensor
 
 from slotmap.integrations import _steps
 from slotmap.integrations._coverage import PAIR, POST, PRE
-from slotmap.integrations._steps import Entry
 from slotmap.integrations._tally import count_left
 from slotmap.integrations.nemo._boundaries import cross, finish, start
 from slotmap.integrations.nemo._lenders import find_obstacle
@@ -22,6 +21,7 @@ class Block:
 
     _slotmap_streams = "hidden_states"  # the first parameter
     _slotmap_norms = "input_layernorm", "post_attention_layernorm"
+    _slotmap_narrows = False  # its streams, to the dtype of a sublayer's output
     _slotmap_verdict: str | None = None  # the reason to leave it for good
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,9 +40,6 @@ class Block:
             or find_obstacle(self.attn_hc, name)
             or find_obstacle(self.ffn_hc, name)
         )
-
-    def _slotmap_match_dtypes(self, entry: Entry, x: Tensor) -> Entry:
-        return _steps.promoted(entry, x)
 
 
 class V4Block(Block):
@@ -125,6 +122,7 @@ class V4DraftBlock(Block):
 
 class V41Block(Block):
     _slotmap_norms = "attn_norm", "ffn_norm"
+    _slotmap_narrows = True
 
     def _slotmap_forward(
         self: Any,
@@ -169,10 +167,6 @@ class V41Block(Block):
             self.ffn.gate.set_routing_context(None, types)
         x = self.ffn(entry.layer_input, None if is_real is None else ~is_real)
         return finish(self, x, entry, entry.pre_mix), entry.pre_mix, attended.state
-
-    def _slotmap_match_dtypes(self, entry: Entry, x: Tensor) -> Entry:
-        """Its streams take the dtype of each sublayer's output."""
-        return entry if x.dtype == entry.residual.dtype else _steps.cast(entry, x.dtype)
 
 
 class GlmBlock(Block):

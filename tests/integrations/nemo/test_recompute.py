@@ -5,7 +5,7 @@ import torch
 from slotmap import mhc
 from slotmap.integrations.nemo import patch
 from tests.integrations.nemo.test_ranks import run_cases, sharder
-from tests.integrations.nemo.twins import MODELS, every_model, step, stock_model
+from tests.integrations.nemo.twins import MODELS, assert_same, every_model, step, stock_model
 from tests.support.gloo import run_on_two_processes
 from tests.support.residuals import kept_residuals
 
@@ -15,7 +15,10 @@ def assert_recomputes(model):
         expected = step(model)
     with kept_residuals() as kept, mhc.recompute_residuals():
         got = step(model)
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    if got["loss"].is_cuda:  # where NeMo's sublayers add with atomics
+        assert_same(got, expected)
+    else:
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert usual[:5] == [0, 1, 2, 3, 4]
     assert [index for index in kept if index < 5] == [3]  # MTP keeps the last, and has its own
 
