@@ -118,7 +118,7 @@ def assert_same(ours, theirs):
         assert error <= tolerance * expected.norm() + floor, f"{key}: {error} of {expected.norm()}"
 
 
-def assert_no_worse(ours, theirs, truth):
+def assert_no_worse(ours, theirs, truth, slack=1):
     """Over all results, and over the gradients of `fn` alone.
 
     The mean is geometric, since a few gradients cancel to little more than their rounding.
@@ -131,4 +131,6 @@ def assert_no_worse(ours, theirs, truth):
             geometric_mean(float((got[k] - truth[k]).norm() / truth[k].norm()) for k in keys)
             for got in (ours, theirs)
         )
-        assert our_error <= their_error < 0.05, f"ours {our_error:.2e}, theirs {their_error:.2e}"
+        assert our_error / slack <= their_error < 0.05, (
+            f"ours {our_error:.2e}, theirs {their_error:.2e}"
+        )
