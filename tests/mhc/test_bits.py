@@ -41,6 +41,7 @@ def every_op(case):
         (8192, 4, torch.bfloat16),
         (2816, 4, torch.float16),
         (1001, 6, torch.float32),
+        (4100, 2, torch.bfloat16),
     ],
 )
 def test_a_token_does_not_depend_on_its_batch(mhc_gpu, hidden, n, dtype):

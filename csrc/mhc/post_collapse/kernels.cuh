@@ -157,11 +157,16 @@ __global__ __launch_bounds__(kMaxThreads, min_loop_ctas<T>(kWork)) void loop_ker
   row.end();
 }
 
-// A thread has one vector of each stream in flight, so fewer streams need more threads.
+// A thread has one vector of each stream in flight, so fewer streams need more threads. These are
+// the most CTAs an SM with which nothing spills.
 template <class T>
 constexpr int min_generic_ctas(int streams, bool is_vectorized) {
-  if (streams > 4) return 2;
-  return (streams > 2 ? 3 : 4) + (sizeof(T) == 2 && is_vectorized);
+  const int ctas = streams > 4 ? 2 : (streams > 2 ? 3 : 4) + (sizeof(T) == 2 && is_vectorized);
+#if __CUDA_ARCH__ >= 1000
+  return streams > 2 ? ctas - 1 : ctas;
+#else
+  return ctas;
+#endif
 }
 
 // Up to kStreams streams of any width. A half-warp owns a part of the row, and a lane one vector of
