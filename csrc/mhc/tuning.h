@@ -80,11 +80,12 @@ constexpr int kSmallBatchPrefetchBytes = 64 * 1024;
 
 // What a token split of columns_kernel costs, in tiles: it loads the weights again, and leaves one
 // more partial sum to add.
-constexpr int64_t kTokenSplitOverheadTiles = 12;
+constexpr int64_t kTokenSplitOverheadTiles = 3;
 
 // The tensor cores round their sums towards zero, so each tile that a CTA adds to `fn`'s gradient
-// shrinks it by up to 1e-7 of itself. These caps bound that; sums_kernel rounds to nearest.
-constexpr int kMaxFp32TilesPerSplit = 256, kMaxHalfTilesPerSplit = 1024;
+// shrinks it by up to 2e-7 of itself. This cap bounds that; sums_kernel rounds to nearest. It also
+// gives a large batch several waves, so that an SM lost to a collective does not double its time.
+constexpr int64_t kMaxTilesPerSplit = 96;
 
 // ---- sm_90: sm90_fused/ ----
 

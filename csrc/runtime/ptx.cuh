@@ -210,11 +210,21 @@ SLOTMAP_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint2 b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
 }
 
-// Transposes an 8 x 8 matrix of bf16, in which lane 4 * q + t has columns 2t and 2t + 1 of row q.
-// #warp-level-matrix-instructions-movmatrix
-SLOTMAP_DEVICE uint32_t transpose(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
+// Loads four 8 x 8 matrices of bf16. Lane 8 * m + r points at row r of matrix m, and lane 4 * q + t
+// gets columns 2t and 2t + 1 of row q of each. #warp-level-matrix-instructions-ldmatrix
+template <bool kTransposed = false>
+SLOTMAP_DEVICE void load_matrices(uint32_t (&words)[4], const void* shared_row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(shared_row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(shared_row))
+                 : "memory");
+  }
 }
 
 }  // namespace slotmap::ptx

@@ -1,158 +1,143 @@
-// The projection's two backward products on the tensor cores, for one warp and a tile of 8 tokens:
-//   d_flat += product_grads @ fn        d_fn += product_grads.T @ flat
+// The projection's two backward products, on the tensor cores:
+//   d_flat = product_grads @ fn        d_fn += product_grads.T @ flat
 //
-// Lane 4 * q + t has kPairs pairs of neighbouring columns of token q, in every stream. Pair w of
-// the four lanes makes the 8 columns of one mma, so each lane gets back the very columns that it
-// holds. As in the forward pass, an fp32 number goes in as two bf16 halves.
+// Here a warp owns a few Fragments of all the tile's tokens. It keeps their weights and their
+// part of d_fn in registers. As in the forward pass, an fp32 number goes in as two bf16 halves.
 #pragma once
 
-#include "mhc/backward/params.cuh"
+#include "mhc/backward/cta.cuh"
 
 namespace slotmap::mhc::backward {
 
-// Two fp32 numbers, as two words of bf16.
-struct SplitPair {
-  uint32_t high = 0, low = 0;
+template <class Cta>
+class Products : Cta {
+  using Cta::p, Cta::kStreams, Cta::kHalves;
+  static constexpr int kFragments = kStreams * Cta::kStreamFragments / kColumnWarps;
+  static constexpr int kBlocks = Cta::Terms::kBlocks;
 
-  SplitPair() = default;
-  SLOTMAP_DEVICE explicit SplitPair(Floats<2> values)
-      : high(peel_bf16(values).words[0]), low(peel_bf16(values).words[0]) {}
-};
+ public:
+  SLOTMAP_DEVICE explicit Products(const Cta& cta) : Cta(cta) {}
 
-// An mma's A fragment that has one SplitPair in both halves of its K dimension. If it named one
-// register twice, ptxas would assemble the fragment anew for every mma.
-struct GradOperand {
-  uint32_t words[4];
-
-  GradOperand() = default;
-  SLOTMAP_DEVICE GradOperand(SplitPair pair)
-      : words{pair.high, pair.low, ptx::opaque(pair.high), ptx::opaque(pair.low)} {}
-};
-
-// Addresses `fn` or its gradient, with columns along q and mixes along t.
-template <int kStreams, int kPairs>
-struct WeightAccessor {
-  const KernelParams& p;
-  const int warp_column;
-
-  // Calls body(element, stream, pair, e) for those of the lane's two mixes e of a block that
-  // exist, in each of its columns.
-  template <class Value, class Body>
-  SLOTMAP_DEVICE void for_each(Value* tensor, int block, Body body) const {
-    const int q = threadIdx.x % kWarpSize / 4,
-              n = kStreams == kTunedStreams ? kStreams : p.num_streams;
-    // A lane's columns are all in the row or all outside: they are one, or part of a whole vector.
-    const int column = warp_column + q / 2 * 2 * kPairs + q % 2;
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const int mix = block * kBlockMixes + threadIdx.x % 4 * 2 + e;
-      if (mix >= p.num_mixes || column >= p.hidden) continue;
-      Value* at = tensor + (mix * n * p.hidden + column);
-#pragma unroll
-      for (int stream = 0; stream < kStreams && stream < n; ++stream, at += p.hidden) {
-#pragma unroll
-        for (int pair = 0; pair < kPairs; ++pair) body(at[2 * pair], stream, pair, e);
-      }
+  SLOTMAP_DEVICE void prefetch_weights() const {
+#pragma unroll 1
+    for (int mix = lane(); mix < p.num_mixes; mix += kWarpSize) {
+      if (has_column(0)) ptx::prefetch_l2(p.fn.address(index(mix, 0)));
     }
   }
 
-  SLOTMAP_DEVICE void prefetch(int block) const {
+  // An mma makes one side of a Fragment, 8 columns.
+  SLOTMAP_DEVICE void load_weights() {
+    constexpr int kCount = kFragments * 2 * kBlocks;
+    Floats<2> pairs[kCount];
     with_type(p.fn.dtype, [&]<class W>(W) {
-      for_each(static_cast<const W*>(p.fn.data), block, [](const W& weight, int, int pair, int) {
-        if (pair == 0) ptx::prefetch_l2(&weight);
-      });
-    });
-  }
-};
-
-// One block of 8 rows of `fn`, in shared memory. A lane reads only what it wrote.
-template <int kStreams, int kPairs>
-class WeightBlock {
- public:
-  SLOTMAP_DEVICE void load(const WeightAccessor<kStreams, kPairs>& accessor, int block) {
-    Floats<2> values[kStreams * kPairs];
-    with_type(accessor.p.fn.dtype, [&]<class W>(W) {
-      W raw[kStreams * kPairs][2] = {};  // so that no load waits for another's conversion
-      accessor.for_each(
-          static_cast<const W*>(accessor.p.fn.data), block,
-          [&](W weight, int stream, int pair, int e) { raw[stream * kPairs + pair][e] = weight; });
+      W raw[kCount][2] = {};  // so that no load waits for another's conversion
 #pragma unroll
-      for (int i = 0; i < kStreams * kPairs; ++i) values[i] = {raw[i][0], raw[i][1]};
+      for (int k = 0; k < 2 * kCount; ++k) {
+        const int side = k / 2 / kBlocks, mix = k / 2 % kBlocks * kBlockMixes + 2 * t() + k % 2;
+        const int column = side * 8 + q();
+        const W* const from = static_cast<const W*>(p.fn.data) + index(mix, 0) + column;
+        if (has_column(column) & (mix < p.num_mixes)) raw[k / 2][k % 2] = *from;
+      }
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) pairs[k] = {raw[k][0], raw[k][1]};
     });
 #pragma unroll
-    for (int i = 0; i < kStreams * kPairs; ++i) {
-      const SplitPair halves(values[i]);
-      uint32_t* const to = operands_[i % kPairs][i / kPairs / 2][threadIdx.x % kWarpSize].words;
-      store(to + i / kPairs % 2 * 2, Packed<uint32_t, 2>{halves.high, halves.low});
+    for (int k = 0; k < kCount; ++k) {
+      weights_[k / kBlocks / 2][k / kBlocks % 2][k % kBlocks] = {peel_bf16(pairs[k]).words[0],
+                                                                 peel_bf16(pairs[k]).words[0]};
     }
   }
 
-  // For streams 2 * couple and the next. The mma's rows are the tokens' high halves and then their
-  // low ones; its K dimension is the weights' two halves. So this lane's two columns of a stream
-  // are sums[0] + sums[2] and sums[1] + sums[3].
-  SLOTMAP_DEVICE void multiply(float (&sums)[2][4], const GradOperand& grads, int couple,
-                               int pair) const {
-    const Packed<uint32_t, 4> both = operands_[pair][couple][threadIdx.x % kWarpSize];
+  // An mma's K dimension is the two halves of a block's mixes. A second one, with the gradients'
+  // halves swapped, adds the cross terms.
+  SLOTMAP_DEVICE void make_flat_grad(int tile) const {
+    float sums[kFragments][2][4] = {};
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      ptx::mma_bf16(sums[i], grads.words, {both.words[2 * i], both.words[2 * i + 1]});
-  }
-
- private:
-  Packed<uint32_t, 4> operands_[kPairs][kStreams / 2][kWarpSize];
-};
-
-// The gradient of 24 rows of `fn`, summed over tiles in the registers.
-template <int kStreams, int kPairs>
-class WeightGradient {
- public:
-  // product_grads(block) is this lane's SplitPair.
-  template <class Read>
-  SLOTMAP_DEVICE void begin_tile(Read product_grads) {
+    for (int block = 0; block < kBlocks; ++block) {
+      const auto& halves = this->terms(tile)[token_of(lane() % 16)].product_grads[block];
+      uint32_t grads[2][4];
+      ptx::load_matrices(grads[0], halves[lane() / 16]);
+      ptx::load_matrices(grads[1], halves[lane() / 16 ^ 1]);
 #pragma unroll
-    for (int block = 0; block < kTileBlocks; ++block) {
-      const SplitPair grads = product_grads(block);
-      grads_[block] = {ptx::transpose(grads.high), ptx::transpose(grads.low)};
+      for (int k = 0; k < 2 * kFragments * 2; ++k) {
+        const int fragment = k / 2 % kFragments, side = k % 2;
+        ptx::mma_bf16(sums[fragment][side], grads[k / 2 / kFragments],
+                      weights_[fragment][side][block]);
+      }
+    }
+    __syncwarp();  // add_fn_grad() has read these Fragments
+#pragma unroll
+    for (int k = 0; k < kFragments * 4; ++k) {
+      const int fragment = k / 4, side = k / 2 % 2, half = k % 2;
+      const float* const pair = sums[fragment][side] + 2 * half;
+      store(own(tile, token_of(q()) + 8 * half, fragment).flat_grad + 8 * side + 2 * t(),
+            narrow<float>(Floats<2>{pair[0], pair[1]}));
     }
   }
 
-  // The mma's rows are the columns of two streams; its K dimension is the tokens, once for each
-  // half.
-  template <class T>
-  SLOTMAP_DEVICE void add(int pair, const std::array<Packed<T, 2>, kStreams>& streams, int n) {
+  // An mma's rows are a Fragment's columns, and its K dimension is the tokens.
+  SLOTMAP_DEVICE void add_fn_grad(int tile) {
+    uint32_t flat[kFragments * kHalves][4];
 #pragma unroll
-    for (int i = 0; i < kStreams; i += 2) {
-      if (i >= n) break;
-      const auto multiply = [&](uint32_t even, uint32_t odd) {
-        const uint32_t top = ptx::transpose(even), bottom = ptx::transpose(odd);
+    for (int k = 0; k < kFragments * kHalves; ++k) {
+      const Fragment& from = own(tile, lane() / 16 * 8 + lane() % 8, k / kHalves);
+      ptx::load_matrices</*kTransposed=*/true>(flat[k], from.halves[k % kHalves] + (lane() & 8));
+    }
 #pragma unroll
-        for (int block = 0; block < kTileBlocks; ++block) {
-          ptx::mma_bf16(sums_[i / 2][pair][block], {top, bottom, top, bottom}, grads_[block]);
-        }
-      };
-      if constexpr (std::is_same_v<T, bf16>) {
-        multiply(streams[i].words[0], streams[i + 1].words[0]);
-      } else {
-        const SplitPair even(widen(streams[i])), odd(widen(streams[i + 1]));
-        multiply(even.high, odd.high);
-        multiply(even.low, odd.low);
+    for (int block = 0; block < kBlocks; ++block) {
+      const auto& halves = this->terms(tile)[lane() % 16].product_grads[block];
+      uint32_t grads[4];
+      ptx::load_matrices<true>(grads, halves[lane() / 16]);
+#pragma unroll
+      for (int k = 0; k < 2 * kFragments * kHalves; ++k) {
+        const int left = k % (kFragments * kHalves), right = k / (kFragments * kHalves) * 2;
+        ptx::mma_bf16(fn_grad_[left / kHalves][block], flat[left],
+                      {grads[right], grads[right + 1]});
       }
     }
   }
 
-  SLOTMAP_DEVICE void store(float* to, const WeightAccessor<kStreams, kPairs>& accessor,
-                            int first_block) const {
+  SLOTMAP_DEVICE void store_fn_grad() const {
+    float* const partial = p.partials.fn + blockIdx.y * partial_pitch(index(p.num_mixes));
 #pragma unroll
-    for (int block = 0; block < kTileBlocks; ++block) {
-      accessor.for_each(to, first_block + block, [&](float& sum, int stream, int pair, int e) {
-        sum = sums_[stream / 2][pair][block][stream % 2 * 2 + e];
-      });
+    for (int k = 0; k < kFragments * kBlocks * 4; ++k) {
+      const int fragment = k / 4 / kBlocks, block = k / 4 % kBlocks;
+      const int column = fragment * kFragmentColumns + k / 2 % 2 * 8 + q();
+      const int mix = block * kBlockMixes + 2 * t() + k % 2;
+      if (has_column(column) & (mix < p.num_mixes)) {
+        partial[index(mix, column)] = fn_grad_[fragment][block][k % 4];
+      }
     }
   }
 
  private:
-  uint2 grads_[kTileBlocks];
-  float sums_[kStreams / 2][kPairs][kTileBlocks][4] = {};
+  static SLOTMAP_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+  static SLOTMAP_DEVICE int q() { return lane() / 4; }
+  static SLOTMAP_DEVICE int t() { return threadIdx.x % 4; }
+  static SLOTMAP_DEVICE int first_fragment() { return threadIdx.x / kWarpSize * kFragments; }
+  static SLOTMAP_DEVICE int stream() { return first_fragment() / Cta::kStreamFragments; }
+  static SLOTMAP_DEVICE int first_column() {
+    return Cta::first_column() + first_fragment() % Cta::kStreamFragments * kFragmentColumns;
+  }
+
+  // The token in a row of d_flat's mma. With neighbours two apart, their stores cover all banks.
+  static SLOTMAP_DEVICE int token_of(unsigned row) { return (row & 8) + row % 4 * 2 + row % 8 / 4; }
+
+  SLOTMAP_DEVICE Fragment& own(int tile, int token, int fragment) const {
+    return this->rows(tile)[token].fragments[first_fragment() + fragment];
+  }
+
+  // These count columns from the warp's first.
+  SLOTMAP_DEVICE bool has_column(int column) const {
+    return (stream() < p.num_streams) & (first_column() + column < p.hidden);
+  }
+  SLOTMAP_DEVICE int index(int mix) const { return mix * p.num_streams * p.hidden; }
+  SLOTMAP_DEVICE int index(int mix, int column) const {
+    return index(mix) + stream() * p.hidden + first_column() + column;
+  }
+
+  uint2 weights_[kFragments][2][kBlocks];
+  float fn_grad_[kFragments][kBlocks][4] = {};
 };
 
 }  // namespace slotmap::mhc::backward

@@ -1,13 +1,14 @@
 // The first pass over the activations: the row reductions that columns_kernel needs at every
 // column. Grid: tokens. A CTA owns a token, and its threads stride over the columns.
 //
-// With c the collapse, u = gain * d_output, r = rsqrt(mean(c²) + eps) and s[i] stream i:
+// With c the collapse, u = gain * d_output, r = rsqrt(mean(c²) + eps) and s[j] stream j:
 //   d_collapse = r * u - pull * c, where pull = r³ * mean(u * c)
-//   d_pre_mix[i] = sum(d_collapse * s[i]) = r * sum(u * s[i]) - pull * sum(c * s[i])
-// The last form needs no sum to be known first, so one pass finds them all.
+//   d_pre_mix[j] = sum(d_collapse * s[j]) = r * sum(u * s[j]) - pull * sum(c * s[j])
+// The last form needs no sum to be known first, so one pass finds them all. And post is linear, so
+// the pass takes the sums over its sources, and post then mixes those few numbers.
 #pragma once
 
-#include "mhc/backward/params.cuh"
+#include "mhc/backward/accessor.cuh"
 #include "mhc/common/coefficients.cuh"
 
 namespace slotmap::mhc::backward {
@@ -15,78 +16,98 @@ namespace slotmap::mhc::backward {
 constexpr int kRowWarps = 4;
 constexpr int kRowThreads = kRowWarps * kWarpSize;
 
-// The forward pass's own mix, again from its statistics, for all lanes.
+// The collapse's weight for stream lane % kStreams.
 template <int kStreams>
-SLOTMAP_DEVICE Floats<kStreams> own_mix(const Params& p, int64_t token, int n) {
-  const float mine = Coefficients<kStreams>(p, n).pre_mix(
-      [&](int stat) { return p.stats[token * p.num_stats() + min(stat, n)]; });
-  if (threadIdx.x < n) p.pre_mix[token * n + threadIdx.x] = mine;
-  return from_first_lanes<kStreams>(mine);
+SLOTMAP_DEVICE float used_pre_mix(const Params& p, int64_t token) {
+  const int n = p.num_streams, j = threadIdx.x % kStreams;
+  if (j >= n || p.collapse == Collapse::kFirst) return j == 0;
+  if (p.collapse == Collapse::kCarried) return p.pre_mix[token * n + j];
+  const float own = Coefficients<kStreams>(p, n).pre_mix(
+      [&](int stat) { return p.stats[token * p.num_stats() + stat]; });
+  if (threadIdx.x < n) p.pre_mix[token * n + j] = own;
+  return own;
 }
 
-template <class T, int kStreams>
+template <class Layout>
 __global__ __launch_bounds__(kRowThreads) void rows_kernel(const __grid_constant__ KernelParams p) {
-  constexpr int kWidth = kStreams == kTunedStreams ? 16 / sizeof(T) : 2;
-  using TileAccessor = TileAccessor<T, kWidth, kStreams>;
-  // Sums of u, and of c, times each stream and then times c.
-  constexpr int kTerms = kStreams + 1;
-  __shared__ float warp_sums[2][kTerms][kRowWarps];
+  using Accessor = TileAccessor<Layout>;
+  constexpr int kStreams = Layout::kStreams, kWidth = Layout::kWidth, kSources = 1 + kStreams;
+  // Sums of u, and of c, times each source and then times c.
+  constexpr int kTerms = kSources + 1;
+  __shared__ float warp_sums[2 * kTerms][kRowWarps];
   // Last to first, so that the second pass finds its first tokens in L2.
   const int64_t token = p.num_tokens - 1 - blockIdx.x;
-  const int n = TileAccessor::streams(p);
+  const int j = threadIdx.x % kStreams;
+  int column = threadIdx.x * kWidth;
+  Accessor accessor(p, token, column);
 
+  typename Accessor::Streams residual;
+  typename Accessor::Vector x{}, output_grad;
+  const auto request = [&] {
+    residual = accessor.read_residual();
+    if (p.x) x = accessor.read_row(p.x, p.x_dtype);
+    output_grad = accessor.read_row(p.grads.layer_input, p.layer_input_dtype);
+  };
   ptx::pdl_wait_and_launch_dependents();
-  UsedMixes<kStreams> mixes;
-  if (p.x) mixes.read_post(p.post_mix + token * n, p.comb_mix + token * n * n, p.comb_mix, n);
-  if (p.collapse == Collapse::kCarried) mixes.read_pre(p.pre_mix + token * n, n);
-  if (p.collapse == Collapse::kOwn) mixes.pre = own_mix<kStreams>(p, token, n);
+  if (column < p.hidden) request();
 
-  float sums[2][kTerms] = {};
+  Floats<kSources> into_stream, into_collapse;  // each source's weight in stream j, and in c
+#pragma unroll
+  for (int k = 0; k < kSources; ++k) into_stream[k] = source_weight(p, token, k, j);
+  const float pre_mix = used_pre_mix<kStreams>(p, token);
+#pragma unroll
+  for (int k = 0; k < kSources; ++k)
+    into_collapse[k] = lane_sum<kStreams>(into_stream[k] * pre_mix);
+
+  Floats<2 * kTerms> sums{};
 #pragma unroll 1
-  for (int column = threadIdx.x * kWidth; column < p.hidden; column += kRowThreads * kWidth) {
-    const TileAccessor accessor(p, token, column);
-    const auto streams = accessor.read_streams(p.residual);
-    const auto x = accessor.read(p.x), output_grad = accessor.read(p.grads.layer_input);
-    Floats<kWidth> gain;
+  while (column < p.hidden) {
+    Floats<kWidth> gain, terms[kTerms];
     gain.fill(1.f);
-    if (p.norm_weight.data) {
-      gain =
-          load_weights<kWidth, TileAccessor::kVectorized>(p.norm_weight, column, p.hidden - column);
+    if (p.has_norm) {
+      gain = load_weights<kWidth, Layout::kVectorized>(p.norm_weight, column, p.hidden - column);
     }
-    const Columns after(p.x ? posted(streams, x, mixes.post, n) : streams, n);
-    Floats<kWidth> factors[2] = {widen(output_grad),
-                                 mixes.collapse(after, p.collapse == Collapse::kFirst)};
+    auto u = widen_raw(p.layer_input_dtype, output_grad);
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) factors[0][e] *= gain[e];
+    for (int e = 0; e < kWidth; ++e) u[e] *= gain[e];
+    auto& c = terms[kSources];
+    c = scaled(into_collapse[0], terms[0] = widen_raw(p.x_dtype, x));
 #pragma unroll
-    for (int i = 0; i < 2 * kTerms; ++i) {
-      const int term = i % kTerms;
-      add_dot(sums[i / kTerms][term], factors[i / kTerms],
-              term < kStreams ? after.streams[term % kStreams] : factors[1]);
+    for (int k = 1; k < kSources; ++k)
+      add_scaled(c, into_collapse[k], terms[k] = widen(residual[k - 1]));
+#pragma unroll
+    for (int k = 0; k < kTerms; ++k) {
+      sums[k] = dot(u, terms[k], sums[k]);
+      sums[kTerms + k] = dot(c, terms[k], sums[kTerms + k]);
     }
+    column += kRowThreads * kWidth, accessor.skip_columns(kRowThreads * kWidth);
+    if (column < p.hidden) request();
   }
 
-#pragma unroll
-  for (int i = 0; i < 2 * kTerms; ++i) {
-    const float sum = lane_sum<kWarpSize>(sums[i / kTerms][i % kTerms]);
-    if (threadIdx.x % kWarpSize == 0)
-      warp_sums[i / kTerms][i % kTerms][threadIdx.x / kWarpSize] = sum;
+  const float sum = scatter_lane_sums<1, kWarpSize>(sums)[0];
+  if (const int lane = threadIdx.x % kWarpSize; lane < 2 * kTerms) {
+    warp_sums[lane][threadIdx.x / kWarpSize] = sum;
   }
   __syncthreads();
-  const int i = threadIdx.x;
-  if (i >= n) return;
-  const auto total = [&](int factor, int term) {
-    return pairwise_sum<kRowWarps>([&](int warp) { return warp_sums[factor][term][warp]; });
+  if (threadIdx.x >= p.num_streams) return;
+  enum Factor { kU, kC };
+  const auto total = [&](Factor factor, int term) {
+    return pairwise_sum<kRowWarps>(
+        [&](int warp) { return warp_sums[factor * kTerms + term][warp]; });
   };
-  float mix_grad = total(0, i);
-  if (p.norm_weight.data) {
-    const float inverse = inverse_rms(total(1, kStreams), p.hidden, p.config.norm_eps);
+  const auto with_stream = [&](Factor factor) {
+    return sequential_sum<kSources>([&](int k) { return into_stream[k] * total(factor, k); });
+  };
+  float mix_grad = with_stream(kU);
+  if (p.has_norm) {
+    const float inverse = inverse_rms(total(kC, kSources), p.hidden, p.config.norm_eps);
     // In this order, since the cube alone may overflow.
-    const float pull = total(0, kStreams) * ptx::reciprocal(p.hidden) * inverse * inverse * inverse;
-    if (i == 0) p.factors[token] = {inverse, pull};
-    mix_grad = fmaf(-pull, total(1, i), inverse * mix_grad);
+    const float pull =
+        total(kU, kSources) * ptx::reciprocal(p.hidden) * inverse * inverse * inverse;
+    if (j == 0) p.norms[token] = {inverse, pull};
+    mix_grad = fmaf(-pull, with_stream(kC), inverse * mix_grad);
   }
-  if (p.grads.pre_mix) p.grads.pre_mix[token * n + i] = mix_grad;
+  if (p.grads.pre_mix) p.grads.pre_mix[token * p.num_streams + j] = mix_grad;
 }
 
 }  // namespace slotmap::mhc::backward

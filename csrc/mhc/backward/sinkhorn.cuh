@@ -1,4 +1,5 @@
-// The gradient of a comb's logits, exact through every round of Sinkhorn. One thread takes a token.
+// The gradient of a comb's logits, exact through every round of Sinkhorn. kLanes neighbouring lanes
+// share a token, and lane i has row i.
 //
 // A step divides each line of P by its sum plus eps. In terms of L = P * dP, the gradient of log P,
 // the way back through it needs only the P that came out:
@@ -11,119 +12,115 @@
 namespace slotmap::mhc::backward {
 
 // Whole warps run together, a warp to a CTA. The matrices have zeros past row and column n.
-template <int kSize>
+template <int kLanes>
 class SinkhornGradient {
  public:
-  using Matrix = std::array<Floats<kSize>, kSize>;
+  using Row = Floats<kLanes>;
 
   SLOTMAP_DEVICE SinkhornGradient(const Config& config, int n)
       : config_(config), eps_(config.sinkhorn_eps), rounds_(config.sinkhorn_iters), n_(n) {}
 
-  // logit(i, j) and comb_grad(i, j) are asked for the entries that exist.
-  template <class Logit, class Grad>
-  SLOTMAP_DEVICE Matrix of_logits(Logit logit, Grad comb_grad) const {
+  SLOTMAP_DEVICE Row of_logits(const Row& logits, const Row& comb_grad) const {
     // A longer iteration is undone in stretches, each run again from the start.
     constexpr int kStretch = 20;
-    __shared__ Divisors divisors[kStretch][2];
+    __shared__ Divisors divisors[kStretch];
     Lifts lifts{};
-    const Matrix soft = lifted_softmax(logit, lifts);
-    const auto added = [&](int j) { return config_.softmax_eps * lifts[j].factor(); };
+    const Row soft = lifted_softmax(logits, lifts);
+    const Row added =
+        each([&](int j) { return has(j) ? config_.softmax_eps * lifts[j].factor() : 0.f; });
 
-    Matrix grads{};
+    Row grads;
     for (int end = rounds_; end > 0; end -= kStretch) {
       const int begin = max(end - kStretch, 0);
-      Matrix comb{};
-      for_each_entry([&](int i, int j) { comb[i][j] = soft[i][j] + added(j); });
-      step<kColumns>(comb, [&](int j) { return eps_ * lifts[j].factor(); }, divisors[0][kColumns]);
+      Row comb = each([&](int j) { return soft[j] + added[j]; });
+      divide_columns(comb, [&](int j) { return eps_ * lifts[j].factor(); }, divisors[0]);
 #pragma unroll 1
       for (int round = 1; round < end; ++round) {
-        auto& kept = divisors[max(round - begin, 0)];
-        step<kRows>(comb, [&](int) { return eps_; }, kept[kRows]);
-        step<kColumns>(comb, [&](int) { return eps_; }, kept[kColumns]);
+        Divisors& kept = divisors[max(round - begin, 0)];
+        divide_row(comb, kept);
+        divide_columns(comb, [&](int) { return eps_; }, kept);
       }
-      if (end == rounds_) {
-        for_each_entry([&](int i, int j) { grads[i][j] = comb[i][j] * comb_grad(i, j); });
-      }
+      if (end == rounds_) grads = each([&](int j) { return comb[j] * comb_grad[j]; });
 #pragma unroll 1
       for (int round = end - 1; round >= begin; --round) {
-        step_back<kColumns>(comb, grads, divisors[round - begin][kColumns]);
-        if (round > 0) step_back<kRows>(comb, grads, divisors[round - begin][kRows]);
+        const Divisors& kept = divisors[round - begin];
+        step_back(comb, grads, column_sums(grads), widen(kept.columns[threadIdx.x]));
+        if (round == 0) break;
+        const float sum = row_sum(grads), divisor = kept.rows[threadIdx.x];
+        step_back(comb, grads, each([&](int) { return sum; }), each([&](int) { return divisor; }));
       }
     }
 
     // Back through the added eps, and then the softmax, which is a step like the others.
-    Floats<kSize> sums{};
-    for_each_entry([&](int i, int j) {
-      if (added(j) >= FLT_MIN) grads[i][j] *= soft[i][j] * ptx::reciprocal(soft[i][j] + added(j));
-      sums[i] += grads[i][j];
+    grads = each([&](int j) {
+      return added[j] >= FLT_MIN ? grads[j] * (soft[j] * ptx::reciprocal(soft[j] + added[j]))
+                                 : grads[j];
     });
-    for_each_entry(
-        [&](int i, int j) { grads[i][j] -= soft[i][j] * exponential(lifts[j].depth()) * sums[i]; });
-    return grads;
+    const float sum = row_sum(grads);
+    return each([&](int j) { return grads[j] - soft[j] * exponential(lifts[j].depth()) * sum; });
   }
 
  private:
-  enum Lines { kRows, kColumns };
-  using Lifts = std::array<Lift, kSize>;  // by column
-  using Divisors = float[kSize][kWarpSize];
+  using Lifts = std::array<Lift, kLanes>;  // by column
+  struct Divisors {                        // of one round, by lane
+    Packed<float, kLanes> columns[kWarpSize];
+    float rows[kWarpSize];
+  };
 
-  template <Lines kLines>
-  static SLOTMAP_DEVICE float& at(Matrix& matrix, int line, int entry) {
-    return kLines == kRows ? matrix[line][entry] : matrix[entry][line];
+  SLOTMAP_DEVICE bool has(int j) const { return max(int(threadIdx.x % kLanes), j) < n_; }
+
+  template <class Entry>
+  static SLOTMAP_DEVICE Row each(Entry entry) {
+    Row row;
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) row[j] = entry(j);
+    return row;
+  }
+  static SLOTMAP_DEVICE float row_sum(const Row& row) {
+    return pairwise_sum<kLanes>([&](int j) { return row[j]; });
+  }
+  static SLOTMAP_DEVICE Row column_sums(const Row& row) {
+    return each([&](int j) { return lane_sum<kLanes>(row[j]); });
   }
 
-  template <class Body>
-  SLOTMAP_DEVICE void for_each_entry(Body body) const {
+  SLOTMAP_DEVICE Row lifted_softmax(const Row& logits, Lifts& lifts) const {
+    float top = logits[0];
 #pragma unroll
-    for (int k = 0; k < kSize * kSize; ++k) {
-      if (k / kSize < n_ && k % kSize < n_) body(k / kSize, k % kSize);
-    }
-  }
-
-  template <class Logit>
-  SLOTMAP_DEVICE Matrix lifted_softmax(Logit logit, Lifts& lifts) const {
-    Matrix soft{};
-    Floats<kSize> tops, sums{};
-    tops.fill(-INFINITY);
-    for_each_entry([&](int i, int j) { tops[i] = fmaxf(tops[i], soft[i][j] = logit(i, j)); });
-    for_each_entry([&](int i, int j) { sums[i] += exponential(soft[i][j] -= tops[i]); });
-    if (Lift::is_needed(config_)) {
-      Floats<kSize> peaks;
-      peaks.fill(-INFINITY);
-      for_each_entry([&](int i, int j) { peaks[j] = fmaxf(peaks[j], soft[i][j]); });
+    for (int j = 1; j < kLanes; ++j) top = j < n_ ? fmaxf(top, logits[j]) : top;
+    const Row shifted = each([&](int j) { return has(j) ? logits[j] - top : -INFINITY; });
+    const float inverse =
+        ptx::reciprocal(row_sum(each([&](int j) { return exponential(shifted[j]); })));
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) lifts[j] = Lift(config_, peaks[j]);
-    }
-    for_each_entry([&](int i, int j) {
-      soft[i][j] = exponential(soft[i][j] - lifts[j].depth()) * ptx::reciprocal(sums[i]);
-    });
-    return soft;
-  }
-
-  template <Lines kLines, class Eps>
-  SLOTMAP_DEVICE void step(Matrix& comb, Eps eps, Divisors& divisors) const {
+    for (int j = 0; j < kLanes && Lift::is_needed(config_); ++j) {
+      float peak = shifted[j];
 #pragma unroll
-    for (int line = 0; line < kSize; ++line) {
-      const float sum = pairwise_sum<kSize>([&](int e) { return at<kLines>(comb, line, e); });
-      const float divisor = divisors[line][threadIdx.x] = line < n_ ? sum + eps(line) : 1.f;
-      const float inverse = ptx::reciprocal(divisor);
-#pragma unroll
-      for (int e = 0; e < kSize; ++e) at<kLines>(comb, line, e) *= inverse;
-    }
-  }
-
-  template <Lines kLines>
-  static SLOTMAP_DEVICE void step_back(Matrix& comb, Matrix& grads, const Divisors& divisors) {
-#pragma unroll
-    for (int line = 0; line < kSize; ++line) {
-      const float sum = pairwise_sum<kSize>([&](int e) { return at<kLines>(grads, line, e); });
-#pragma unroll
-      for (int e = 0; e < kSize; ++e) {
-        float &entry = at<kLines>(comb, line, e), &grad = at<kLines>(grads, line, e);
-        grad = fmaf(-entry, sum, grad);
-        entry *= divisors[line][threadIdx.x];
+      for (int step = 1; step < kLanes; step *= 2) {
+        peak = fmaxf(peak, __shfl_xor_sync(kFullMask, peak, step));
       }
+      lifts[j] = Lift(config_, peak);
     }
+    return each(
+        [&](int j) { return has(j) ? exponential(shifted[j] - lifts[j].depth()) * inverse : 0.f; });
+  }
+
+  SLOTMAP_DEVICE void divide_row(Row& comb, Divisors& kept) const {
+    const float divisor = kept.rows[threadIdx.x] = has(0) ? row_sum(comb) + eps_ : 1.f;
+    comb = scaled(ptx::reciprocal(divisor), comb);
+  }
+
+  template <class Eps>
+  SLOTMAP_DEVICE void divide_columns(Row& comb, Eps eps, Divisors& kept) const {
+    const Row sums = column_sums(comb);
+    const Row divisors = each([&](int j) { return j < n_ ? sums[j] + eps(j) : 1.f; });
+    kept.columns[threadIdx.x] = narrow<float>(divisors);
+    comb = each([&](int j) { return comb[j] * ptx::reciprocal(divisors[j]); });
+  }
+
+  // Each entry comes with its line's sum of `grads`, and its line's divisor.
+  static SLOTMAP_DEVICE void step_back(Row& comb, Row& grads, const Row& sums,
+                                       const Row& divisors) {
+    grads = each([&](int j) { return fmaf(-comb[j], sums[j], grads[j]); });
+    comb = each([&](int j) { return comb[j] * divisors[j]; });
   }
 
   const Config& config_;

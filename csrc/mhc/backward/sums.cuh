@@ -1,39 +1,91 @@
 // Adds up the partial sums of each gradient that many CTAs contribute to. The order is fixed, which
-// atomics would not keep. Grid: all those gradients' elements / 256. A thread owns one element.
+// atomics would not keep. A CTA owns neighbouring vectors of one gradient. A thread has 8 terms of
+// one in flight, so a vector with more has several threads.
 #pragma once
 
-#include "mhc/common/reduction.cuh"
+#include <bit>
+
+#include "mhc/backward/params.cuh"
 
 namespace slotmap::mhc::backward {
 
-constexpr int kSumThreads = 256;
+constexpr int kSumThreads = 256, kSumTerms = 8, kSumWidth = 4;
 
 struct Sum {
-  const float* partials;  // [count, size]
+  const float* partials;  // [count, partial_pitch(size)]
   Weights total;          // [size]
   int64_t size;
   int count;
+  int vectors, ctas;  // so many CTAs have so many vectors each
 
-  SLOTMAP_HOST_DEVICE int ctas() const { return ceil_div<int64_t>(size, kSumThreads); }
+  static Sum of(const float* partials, Weights total, int64_t size, int count) {
+    const unsigned threads = std::min(ceil_div(count, kSumTerms), kSumThreads);
+    const int vectors = kSumThreads / std::bit_ceil(threads);
+    return {partials, total,   size,
+            count,    vectors, int(ceil_div<int64_t>(size, vectors * kSumWidth))};
+  }
 };
 
 struct Sums {
-  static constexpr int kMost = 6;
+  static constexpr int kMost = 5;
   Sum each[kMost];  // the grid's CTAs go to them in this order
   int count;
+
+  // The Sum that has no `total` is of TokenTerms::mixes, and goes to these without its padding.
+  float *post_mix, *comb_mix;
+  int64_t num_tokens;
+  int num_streams, padded_streams;
+
+  SLOTMAP_DEVICE void store_mix_grads(int64_t first, const Floats<kSumWidth>& values) const {
+    const int n = num_streams, entries = (1 + padded_streams) * padded_streams;
+    int64_t token = first / entries;
+    const int entry = first - token * entries;
+    int i = entry / padded_streams - 1, j = entry % padded_streams;
+#pragma unroll
+    for (const float value : values) {
+      float* const to = token < num_tokens && max(i, j) < n ? i < 0 ? post_mix : comb_mix : nullptr;
+      if (to) to[(i < 0 ? token : token * n + i) * n + j] = value;
+      if (++j == padded_streams) j = 0, ++i;
+      if (i == padded_streams) i = -1, ++token;
+    }
+  }
 };
 
-__global__ __launch_bounds__(kSumThreads) void sums_kernel(const __grid_constant__ Sums sums) {
+__global__ __launch_bounds__(kSumThreads, 4) void sums_kernel(const __grid_constant__ Sums sums) {
+  __shared__ Packed<float, kSumWidth> totals[kSumThreads];
   int cta = blockIdx.x;
   const Sum* sum = sums.each;
-  for (; cta >= sum->ctas(); ++sum) cta -= sum->ctas();
-  const int64_t index = int64_t{cta} * kSumThreads + threadIdx.x;
+  for (; cta >= sum->ctas; ++sum) cta -= sum->ctas;
+  const int vectors = sum->vectors, step = kSumThreads / vectors;
+  const int64_t index = (int64_t{cta} * vectors + threadIdx.x % vectors) * kSumWidth;
+  const int count = index < sum->size ? sum->count : 0;
 
   ptx::pdl_wait();
-  if (index >= sum->size) return;
-  const float total = sequential_sum<16>(
-      [&](int partial) { return sum->partials[partial * sum->size + index]; }, sum->count);
-  with_type(sum->total.dtype, [&]<class T>(T) { static_cast<T*>(sum->total.data)[index] = total; });
+  Floats<kSumWidth> total{};
+#pragma unroll 1
+  for (int first = threadIdx.x / vectors; first < count; first += kSumTerms * step) {
+    Packed<float, kSumWidth> terms[kSumTerms];
+#pragma unroll
+    for (int k = 0; k < kSumTerms; ++k) {
+      const int term = first + k * step;
+      terms[k] = load_up_to<kSumWidth, true>(
+          sum->partials + term * partial_pitch(sum->size) + index, count - term);
+    }
+#pragma unroll
+    for (const auto& term : terms) add_scaled(total, 1.f, widen(term));
+  }
+  for (int half = kSumThreads / 2; half >= vectors; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) totals[threadIdx.x] = narrow<float>(total);
+    __syncthreads();
+    if (threadIdx.x < half) add_scaled(total, 1.f, widen(totals[threadIdx.x + half]));
+  }
+  if (threadIdx.x >= vectors || count == 0) return;
+  if (!sum->total.data) return sums.store_mix_grads(index, total);
+  with_type(sum->total.dtype, [&]<class T>(T) {
+    T* const to = static_cast<T*>(sum->total.data) + index;
+    index + kSumWidth <= sum->size ? store(to, narrow<T>(total))
+                                   : store_up_to(to, sum->size - index, narrow<T>(total));
+  });
 }
 
 }  // namespace slotmap::mhc::backward

@@ -10,14 +10,16 @@ namespace {
 constexpr Id kDifferentiable[] = {"new_residual", "layer_input",  "stream_mean",
                                   "new_pre_mix",  "new_post_mix", "new_comb_mix"};
 
-void launch(Call& call, ByOperand<Tensor>& grads) {
-  const Tensor& residual = call.tensors["residual"];
+void launch(Call& call, ByOperand<Tensor>& grads, const Allocator& allocator) {
+  Tensor& residual = call.tensors["residual"];
+  call.params.is_broadcast = residual.stride(-2) == 0;
+  if (call.params.is_broadcast) residual = residual.select(-2, 0);
   const StreamGuard on = current_stream(residual.device());
   Tensors pointers{};
   Call::pack_and_bind(call.tensors, call.params);
   Call::pack_and_bind(grads, pointers);
   const int64_t floats = backward::workspace_floats(call.params, pointers, on.gpu());
-  const Tensor workspace = residual.new_empty({floats}, DType::kFloat32);
+  const Tensor workspace = allocator.make({floats}, DType::kFloat32);
   const WithoutGil unlocked;
   backward::launch(call.params, pointers, workspace.data<float>(), on);
 }
@@ -47,17 +49,18 @@ py::list Op::backward(py::handle arguments, py::handle config, py::handle stats,
   for (size_t i = 0; i < given.size(); ++i) {
     if (!given[i].is_none()) grads[results_[i]] = call.read(results_[i], given[i]);
   }
+  const Allocator allocator(tensors["residual"]);
   py::list made;
   for (size_t i = 0; i < flags.size(); ++i) {
     if (!flags[i]) continue;
     const Id id = arguments_[i];
     if (!tensors[id]) throw py::type_error(concat(name_, ": ", id->name, " has no gradient"));
-    grads[id] = tensors[id].new_empty(tensors[id].shape(), tensors[id].dtype());
+    grads[id] = allocator.make(tensors[id].shape(), tensors[id].dtype());
     made.append(grads[id].object());
   }
 
   if (call.params.num_tokens > 0) {
-    launch(call, grads);
+    launch(call, grads, allocator);
   } else {
     for (const py::handle grad : made) grad.attr("zero_")();
   }

@@ -122,11 +122,17 @@ inline uint32_t half_of(uint32_t pair, int index) { return pair >> 16 * index & 
   }
 }
 
-inline uint32_t transpose(uint32_t pair) {
-  const auto& lanes = emulator::exchange({pair});
+template <bool kTransposed = false>
+void load_matrices(uint32_t (&words)[4], const void* shared_row) {
+  emulator::Words row{};
+  copy_aligned(row.data(), shared_row, 16, 4);
+  require(reinterpret_cast<size_t>(shared_row) % 16 == 0, "a vector must be aligned");
+  const auto& rows = emulator::exchange(row);
   const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const auto from_row = [&](int row) { return half_of(lanes[4 * row + q / 2][0], q % 2); };
-  return from_row(2 * t) | from_row(2 * t + 1) << 16;
+  for (int m = 0; m < 4; ++m) {
+    const auto from_row = [&](int r) { return half_of(rows[8 * m + r][q / 2], q % 2); };
+    words[m] = kTransposed ? from_row(2 * t) | from_row(2 * t + 1) << 16 : rows[8 * m + q][t];
+  }
 }
 
 }  // namespace slotmap::ptx
