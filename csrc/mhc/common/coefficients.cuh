@@ -128,10 +128,12 @@ class Coefficients {
     if (is_live && params_.makes_post()) params_.new_post_mix[token * n_ + i_] = post;
     if (!params_.makes_comb()) return;
     sinkhorn(comb, lift);
+    if (!is_live) return;
+    const int row_step = config.transpose_comb ? 1 : n_, column_step = n_ + 1 - row_step;
+    float* const row = ptx::opaque(params_.new_comb_mix + (token * n_ * n_ + i_ * row_step));
 #pragma unroll
     for (int x = 0; x < kLanes; ++x) {
-      const int at = config.transpose_comb ? (i_ ^ x) * n_ + i_ : i_ * n_ + (i_ ^ x);
-      if (is_live && has_comb(x)) params_.new_comb_mix[token * n_ * n_ + at] = comb[x];
+      if (has_comb(x)) row[(i_ ^ x) * column_step] = comb[x];
     }
   }
 
