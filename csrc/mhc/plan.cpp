@@ -101,7 +101,7 @@ std::atomic<int> cluster_limit = INT32_MAX;
 thread_local const char* last_name = "";
 
 int sm90_clusters(const Params& p, const StreamGuard& on) {
-  return std::min<int>(sm90_fused::max_clusters(p.hidden, on), cluster_limit);
+  return std::min<int>(sm90_fused::max_clusters(p, on), cluster_limit);
 }
 
 template <int kTokens>
@@ -150,10 +150,7 @@ constexpr Plan kPlans[] = {
      .launch = launch_reduce_forked},
 
     {.name = "sm90_fused",
-     .can_serve =
-         [](const Params& p, const StreamGuard& on) {
-           return sm90_fused::fits(p) && !p.config.shares_gpu && sm90_clusters(p, on) > 0;
-         },
+     .can_serve = [](const Params& p, const StreamGuard& on) { return sm90_clusters(p, on) > 0; },
      .pays =
          [](const Params& p) {
            return p.num_tokens > tuning::kMaxDecodeTokens &&
@@ -189,7 +186,7 @@ void load_kernels(int device_index) {
   const StreamGuard on(find_gpu(device_index), nullptr);
   post_collapse::load_kernels();
   splitk::load_kernels(on);
-  sm90_fused::max_clusters(kMaxHidden, on);
+  sm90_fused::load_kernels(on);
   backward::load_kernels(on);
 }
 

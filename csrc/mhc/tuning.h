@@ -93,6 +93,10 @@ constexpr int64_t kMaxTilesPerSplit = 96;
 // kernel. No decode batch may risk that, whatever its op.
 constexpr int kMaxDecodeTokens = 256;
 
+// Another stream's CTAs are dealt to all GPCs, so a few of them leave room for no cluster of 16.
+// With under half of the SMs taken, some GPC always has room for one of 8.
+constexpr int kMaxClusterBesideOthers = 8;
+
 // From this width on, splitk is the faster for as long as the residual stays in L2.
 constexpr int kMinHiddenForSplitkInL2 = 4096;
 

@@ -69,3 +69,10 @@ def test_a_backward_pass_skips_the_kernels_that_nothing_wants(wanted, launches):
     emulator.take_launches()
     loss.backward()
     assert len(emulator.take_launches()) == launches
+
+
+@pytest.mark.parametrize("hidden", [2560, 4096])
+def test_a_shared_gpu_gets_clusters_of_eight(force_plan, hidden):
+    force_plan("sm90_fused")
+    make_case(3, hidden).post_pre(config=mhc.Config(shares_gpu=True))
+    assert [launch.cluster_size for launch in emulator.take_launches()] == [8]

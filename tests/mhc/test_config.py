@@ -110,15 +110,14 @@ def test_the_gpu_is_shared_by_default_among_several_ranks_and_not_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.emulate
 @pytest.mark.parametrize("route", [contextlib.nullcontext, BaseTorchFunctionMode])
-def test_several_ranks_keep_a_large_call_off_sm90_fused(route, monkeypatch):
+def test_several_ranks_keep_a_wide_call_off_sm90_fused(route, monkeypatch):
     def plan(**fields):
         with route():
             case.post_pre(config=mhc.Config(**fields))
         return _C.mhc_last_plan()
 
-    case, alone = make_case(257, 128), "sm90_fused" if has_hopper() else "splitk"
+    case, alone = make_case(520, 4160), "sm90_fused" if has_hopper() else "splitk"
     assert plan() == alone
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)

@@ -15,6 +15,7 @@ import slotmap
 from slotmap import mhc
 from tests.mhc.calls import gradients, need_gradients
 from tests.mhc.cases import assert_same_bits, capture, make_case
+from tests.support.gpu import has_hopper
 
 pytestmark = pytest.mark.gpu
 RESIDENT, LEAVE, GAVE_UP = range(3)
@@ -146,6 +147,8 @@ def test_no_call_waits_for_a_long_kernel_of_another_stream(foreign, tokens, shar
     run_all()  # so that the allocator and torch's kernels need nothing of the driver later
     with squatter(foreign, torch.cuda.Stream()):
         run_all()
+    if shares_gpu and has_hopper():
+        assert slotmap._C.mhc_last_plan() == "sm90_fused"
 
 
 @pytest.mark.parametrize("product", ["mhc", "slot mapping"])

@@ -61,6 +61,18 @@ def test_each_sm90_fused_width(force_plan, hidden, short, dtype):
     check_post_pre("sm90_fused", make_case(6, hidden - short, dtype=dtype, device="cpu"), "own")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("hidden", [2624, 3072, 3520, 4096])
+def test_two_slices_a_cta_keep_the_bits(force_plan, hidden, dtype):
+    case = make_case(6 if hidden < 4096 else 141, hidden, dtype=dtype, device="cpu")
+    call = partial(run, "post_pre", *case.post_args, *case.weights, norm_weight=case.gain)
+    force_plan("splitk")
+    expected = call()
+    force_plan("sm90_fused", max_clusters=1)  # so that every ring goes round
+    assert_same_bits(call(config=mhc.Config(shares_gpu=True)), expected)
+    assert _C.mhc_last_plan() == "sm90_fused"
+
+
 @pytest.mark.parametrize("form", PRE_MIXES)
 @pytest.mark.parametrize("plan", ["sm90_fused", "splitk"])
 def test_each_form(force_plan, plan, form):

@@ -49,7 +49,7 @@ def test_ops_with_fewer_stages():
 @pytest.mark.emulate
 def test_a_shared_gpu_gets_no_whole_gpc_cluster_even_by_force(force_plan):
     force_plan("sm90_fused")
-    make_case(2, 128).post_pre(config=mhc.Config(shares_gpu=True))
+    make_case(2, 4160).post_pre(config=mhc.Config(shares_gpu=True))
     assert _C.mhc_last_plan() == "splitk"
 
 

@@ -13,26 +13,25 @@ SLOTMAP_DEVICE void send_pre_mix(const Cta& cta, int tile, float mix) {
   const int lane = threadIdx.x % kWarpSize, stage = tile % cta.kStages;
   const auto of_stream = [&](int i) { return __shfl_sync(kFullMask, mix, i, kStreams); };
   const float4 mixes{of_stream(0), of_stream(1), of_stream(2), of_stream(3)};
-  for (int first = 0; first < cta.slices(); first += kStreams) {
+  for (int first = 0; first < cta.ctas(); first += kStreams) {
     ptx::st_async(mixes, first + lane % kStreams, cta.shared.mixes[stage].pre[lane / kStreams],
                   cta.shared.pre_mix_ready[stage]);
   }
 }
 
-// One vector of the sum of the slices' statistics. It is pairwise, since neither loop has more than
+// One vector of the sum of the CTAs' statistics. It is pairwise, since neither loop has more than
 // two rounds; unrolled, they would spill.
-SLOTMAP_DEVICE float4 sum_of(Stats* by_slice, int slices, int vector) {
+SLOTMAP_DEVICE float4 sum_of(Stats* by_cta, int ctas, int vector) {
   static_assert(kMaxSlices == 4 * kMinSlices);
   float4 sum{};
 #pragma unroll 1
-  for (int slice = 0; slice < slices;) {
+  for (int cta = 0; cta < ctas;) {
     float4 half{};
 #pragma unroll 1
     do {
-      half =
-          half + pairwise_sum<kMinSlices>([&](int i) { return by_slice[i].vector(vector); }, slice);
-      slice += kMinSlices;
-    } while (slice % (2 * kMinSlices) != 0 && slice < slices);
+      half = half + pairwise_sum<kMinSlices>([&](int i) { return by_cta[i].vector(vector); }, cta);
+      cta += kMinSlices;
+    } while (cta % (2 * kMinSlices) != 0 && cta < ctas);
     sum = sum + half;
   }
   return sum;
@@ -51,14 +50,14 @@ SLOTMAP_DEVICE void run_coefficient_warp(const Cta& cta) {
   ptx::cluster_wait();
 
   if (cta.rank() >= cta.num_tiles()) ptx::cluster_arrive();
-  for (int tile = cta.rank(); tile < cta.num_tiles(); tile += cta.slices()) {
+  for (int tile = cta.rank(); tile < cta.num_tiles(); tile += cta.ctas()) {
     const int turn = cta.turn(tile);
-    shared.stats_ready[turn].arrive(cta.slices() * sizeof(Stats) / kWarpSize);
+    shared.stats_ready[turn].arrive(cta.ctas() * sizeof(Stats) / kWarpSize);
     shared.stats_ready[turn].wait_for_cluster(tile / kRound);
 #pragma unroll 1
     for (int vector = lane; vector < Stats::kVectors; vector += kWarpSize) {
       shared.total_stats.vector(vector) =
-          sum_of(shared.cta_stats + turn * cta.slices(), cta.slices(), vector);
+          sum_of(shared.cta_stats + turn * cta.ctas(), cta.ctas(), vector);
     }
     shared.stats_read[turn].arrive();
     __syncwarp();
@@ -77,7 +76,7 @@ SLOTMAP_DEVICE void run_coefficient_warp(const Cta& cta) {
     }
     __syncwarp();
     // The other CTAs need not stay for the last Sinkhorn.
-    if (tile + cta.slices() >= cta.num_tiles()) ptx::cluster_arrive();
+    if (tile + cta.ctas() >= cta.num_tiles()) ptx::cluster_arrive();
     coefficients.store_mixes(logits, token, cta.has_token(tile, row));
   }
 }

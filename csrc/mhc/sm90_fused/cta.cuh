@@ -24,16 +24,17 @@ constexpr int kCoefficientWarp = kProducerWarp + 1;
 constexpr int kThreads = (kCoefficientWarp + 1) * kWarpSize;
 enum NamedBarrier { kMmaBarrier = 1, kNormBarrier };
 
-// A cluster has a CTA for each slice. They take turns to own a tile, which means to add up its
-// partial sums and make its mixes. Between them they have buffers for the partial sums of kRound
-// tiles.
+// A cluster has a CTA for each slice, or for each pair of slices: a pair is the first sum in every
+// order of reduction, so that gives the same bits. The CTAs take turns to own a tile, which means
+// to add up its partial sums and make its mixes. Between them they have buffers for the partial
+// sums of kRound tiles.
 constexpr int kRound = kMaxSlices;
 constexpr int kMaxTurns = kRound / kMinSlices;  // of one CTA in a round
 constexpr int kMaxStages = kRound / 2;          // see run_producer_warp()
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 struct KernelParams : Params {
-  // TMA descriptors, as [streams, lines, tokens, 128 bytes]. A box is one slice of a tile.
+  // TMA descriptors, as [streams, lines, tokens, 128 bytes]. A box is a CTA's part of a tile.
   // x has one stream, and so does a broadcast residual.
   CUtensorMap residual_map, x_map;
   bool evicts_first;
@@ -112,20 +113,20 @@ struct SharedWith {
   // tile, and has released tile t - 2 * kStages, whose slot this is.
   static constexpr int kNormSlots = 2 * kStages;
 
-  // The pipeline. A stage holds this CTA's slice of one tile: the residual, on which post works in
-  // place, and in `spare` first x and then the collapse, until its norm arrives.
+  // The pipeline. A stage holds this CTA's columns of one tile: the residual, on which post works
+  // in place, and in `spare` first x and then the collapse, until its norm arrives.
   SwizzledKTile<T> streams[kStages][kStreams][kKTiles];
   SwizzledKTile<T> spare[kStages][kKTiles];
   StagedMixes mixes[kStages];
   ptx::Mbarrier full[kStages], posted[kStages], pre_mix_ready[kStages], empty[kStages];
 
   std::array<LastWeights, (kKTiles > kMaxRegisterKTiles) * kMmaWarps * kWarpSize> last_weights;
-  Stats warp_stats[2][kMmaWarps];
-  Stats cta_stats[kRound], total_stats;  // the first is [turns, slices]
+  Stats warp_stats[2][kMmaWarps], first_slice_stats;
+  Stats cta_stats[kRound], total_stats;  // the first is [turns, CTAs]
   ptx::Mbarrier weights_loaded, stats_ready[kMaxTurns], stats_read[kMaxTurns];
 
   alignas(16) float gain[kKTiles * kKTileColumns];
-  float norms[kNormSlots][kTileTokens][kMaxSlices];  // every slice's sum of squares
+  float norms[kNormSlots][kTileTokens][kMaxSlices];  // every CTA's sum of squares
   ptx::Mbarrier norms_ready[kNormSlots];
 
   SLOTMAP_DEVICE void init_barriers() {
@@ -165,11 +166,11 @@ struct PipelineState {
 //
 // kIsFull promises kMaxSlices slices with all their K tiles. Otherwise those past the end of the
 // row are loaded as zeros, meet weights of zero, and are not stored.
-template <class Element, int kSliceKTiles, bool kIsFull>
+template <class Element, int kSliceKTiles, bool kIsFull, int kOwnSlices>
 struct CtaOf {
   using T = Element;
   static constexpr int kTokens = SwizzledKTile<T>::kTokens;
-  static constexpr int kKTiles = kSliceKTiles;
+  static constexpr int kSlices = kOwnSlices, kKTiles = kSlices * kSliceKTiles;
   static constexpr int kRegisterKTiles = std::min(kKTiles, kMaxRegisterKTiles);
   using Shared = SharedWith<T, kKTiles, most_stages<T, kKTiles>()>;
   static constexpr int kStages = Shared::kStages;
@@ -180,16 +181,18 @@ struct CtaOf {
   Shared& shared;
 
   SLOTMAP_DEVICE int hidden() const {
-    return kIsFull ? kMaxSlices * kKTiles * kKTileColumns : params.hidden;
+    return kIsFull ? kMaxSlices * kSliceKTiles * kKTileColumns : params.hidden;
   }
   SLOTMAP_DEVICE bool has_k_tile(int k_tile) const {
     return kIsFull || first_column() + k_tile * kKTileColumns < params.hidden;
   }
-  SLOTMAP_DEVICE int slices() const { return kIsFull ? kMaxSlices : gridDim.x; }
+  SLOTMAP_DEVICE int ctas() const { return kIsFull ? kMaxSlices / kSlices : gridDim.x; }
   SLOTMAP_DEVICE int rank() const { return blockIdx.x; }
   // The CTA that owns a tile, and which of its turns in the round that is.
-  SLOTMAP_DEVICE int owner(int tile) const { return tile & (slices() - 1); }
-  SLOTMAP_DEVICE int turn(unsigned tile) const { return tile % kRound >> log2_slices(hidden()); }
+  SLOTMAP_DEVICE int owner(int tile) const { return tile & (ctas() - 1); }
+  SLOTMAP_DEVICE int turn(unsigned tile) const {
+    return tile % kRound * kSlices >> log2_slices(hidden());
+  }
   SLOTMAP_DEVICE int first_column() const { return rank() * kKTiles * kKTileColumns; }
   SLOTMAP_DEVICE int num_tokens() const { return static_cast<int>(params.num_tokens); }
   SLOTMAP_DEVICE int first_token(int tile) const {

@@ -1,10 +1,10 @@
 // A whole mHC boundary in one launch and one pass over memory: a persistent, warp-specialized
 // kernel with a TMA pipeline, which splits K across a thread block cluster.
 //
-// Grid: (slices, clusters). `fn` is as large as 48 tokens, so it must not be read again for each
-// tile. A cluster keeps all of it in registers, and its CTAs each own one slice of every stream.
-// Clusters take tiles of 8 tokens in turn, and their CTAs exchange partial sums through distributed
-// shared memory.
+// Grid: (CTAs of a cluster, clusters). `fn` is as large as 48 tokens, so it must not be read again
+// for each tile. A cluster keeps all of it in registers, and its CTAs each own one or two slices of
+// every stream. Clusters take tiles of 8 tokens in turn, and their CTAs exchange partial sums
+// through distributed shared memory.
 //
 // Each of the five warp roles has a file. docs/mhc-kernels.md draws the pipeline.
 #include <algorithm>
@@ -75,11 +75,11 @@ struct Variant {
   void (*kernel)(KernelParams);
   size_t shared_bytes;
 
-  LaunchShape shape(int slices, int clusters) const {
-    return {.grid = dim3(slices, clusters),
+  LaunchShape shape(int ctas, int clusters) const {
+    return {.grid = dim3(ctas, clusters),
             .block = kThreads,
             .shared_bytes = shared_bytes,
-            .cluster = dim3(slices)};
+            .cluster = dim3(ctas)};
   }
 };
 
@@ -88,18 +88,34 @@ Variant variant_for() {
   return {fused_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
-// By the K tiles in a slice, from the fewest up: for bf16, for bf16 in full slices, and for fp32.
-const auto kVariants = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{std::array{variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, false>>(),
-                               variant_for<CtaOf<bf16, kMinSliceKTiles + kIndex, true>>(),
-                               variant_for<CtaOf<float, kMinSliceKTiles + kIndex, false>>()}...};
-}(std::make_integer_sequence<int, kMaxSliceKTiles - kMinSliceKTiles + 1>());
+// For bf16, for bf16 in full slices, and for fp32.
+template <int kSliceKTiles, int kSlices = 1>
+std::array<Variant, 3> variants() {
+  return {variant_for<CtaOf<bf16, kSliceKTiles, false, kSlices>>(),
+          variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices>>(),
+          variant_for<CtaOf<float, kSliceKTiles, false, kSlices>>()};
+}
 
-using BySlices = std::array<int, kMaxSlices + 1>;
+// By the K tiles in a slice, from the fewest up, and then the same for pairs of slices.
+constexpr int kUnpairedVariants = kMaxSliceKTiles - kMinSliceKTiles + 1;
+const std::array kVariants{variants<3>(), variants<4>(), variants<5>(),    variants<6>(),
+                           variants<7>(), variants<8>(), variants<3, 2>(), variants<4, 2>()};
+
+int slices_per_cta(const Params& params) {
+  const bool is_too_large =
+      params.config.shares_gpu && count_slices(params.hidden) > tuning::kMaxClusterBesideOthers;
+  return is_too_large ? 2 : 1;
+}
+
+int cluster_size(const Params& params) {
+  return count_slices(params.hidden) / slices_per_cta(params);
+}
+
+using BySize = std::array<int, kMaxSlices + 1>;
 
 // Readies the kernels on the current GPU, and returns how many clusters of each size run at once.
 // A CTA takes a whole SM in every variant.
-BySlices configure(const StreamGuard& on) {
+BySize configure(const StreamGuard& on) {
   for (const auto& by_kind : kVariants) {
     for (const Variant& variant : by_kind) {
       check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
@@ -117,13 +133,19 @@ BySlices configure(const StreamGuard& on) {
   const Variant& any = kVariants[0][0];
   const void* const kernel = reinterpret_cast<const void*>(any.kernel);
   const int largest = max_cluster_size(kernel, any.shape(kMaxSlices, 1), on);
-  BySlices clusters{};
-  for (int slices = kMinSlices; slices <= largest; slices *= 2) {
-    const LaunchConfig config(any.shape(slices, 1), on);
-    check_cuda(cudaOccupancyMaxActiveClusters(&clusters[slices], kernel, &config),
+  BySize clusters{};
+  for (int ctas = kMinSlices; ctas <= largest; ctas *= 2) {
+    const LaunchConfig config(any.shape(ctas, 1), on);
+    check_cuda(cudaOccupancyMaxActiveClusters(&clusters[ctas], kernel, &config),
                "counting clusters");
   }
   return clusters;
+}
+
+int max_clusters_of(int ctas, const StreamGuard& on) {
+  static OncePerGpu<BySize> clusters;
+  if (on.gpu().architecture != 90 || !can_launch_clusters(on)) return 0;
+  return clusters.get(on.gpu(), [&] { return configure(on); })[ctas];
 }
 
 // The TMA descriptor of [tokens, streams, H], whose box lands as SwizzledKTile[streams][K tiles].
@@ -132,12 +154,13 @@ CUtensorMap map_slices(const void* tensor, DType dtype, unsigned streams, const 
   constexpr cuuint32_t kLine = kLineBytes / sizeof(bf16);  // fp32 goes as twice as many of these
   const int element_bytes = size_of(dtype);
   const cuuint64_t row_bytes = params.hidden * element_bytes;
-  const cuuint32_t slice_bytes = k_tiles_per_slice(params.hidden) * kKTileColumns * element_bytes;
+  const cuuint32_t cta_bytes =
+      slices_per_cta(params) * k_tiles_per_slice(params.hidden) * kKTileColumns * element_bytes;
   const cuuint64_t sizes[] = {kLine, cuuint64_t(params.num_tokens), row_bytes / kLineBytes,
                               streams};
   const cuuint64_t strides[] = {streams * row_bytes, kLineBytes, row_bytes};
   const cuuint32_t box[] = {kLine, cuuint32_t(tokens_per_tile(size_of(params.dtype))),
-                            slice_bytes / kLineBytes, streams};
+                            cta_bytes / kLineBytes, streams};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -150,13 +173,13 @@ CUtensorMap map_slices(const void* tensor, DType dtype, unsigned streams, const 
 
 }  // namespace
 
-int max_clusters(int hidden, const StreamGuard& on) {
-  static OncePerGpu<BySlices> clusters;
-  if (on.gpu().architecture != 90 || !can_launch_clusters(on)) return 0;
-  return clusters.get(on.gpu(), [&] { return configure(on); })[count_slices(hidden)];
-}
+void load_kernels(const StreamGuard& on) { max_clusters_of(kMinSlices, on); }
 
-bool fits(const Params& params) { return is_fusable(params) && params.dtype != DType::kFloat16; }
+int max_clusters(const Params& params, const StreamGuard& on) {
+  const bool fits = is_fusable(params) && params.dtype != DType::kFloat16 &&
+                    slices_per_cta(params) * k_tiles_per_slice(params.hidden) <= kMaxSliceKTiles;
+  return fits ? max_clusters_of(cluster_size(params), on) : 0;
+}
 
 void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   KernelParams p{params};
@@ -164,14 +187,14 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   if (p.x) p.x_map = map_slices(p.x, p.x_dtype, 1, params);
   const int k_tiles = k_tiles_per_slice(params.hidden);
   const bool is_full = params.hidden == kMaxSlices * k_tiles * kKTileColumns;
-  const Variant& variant =
-      kVariants[k_tiles - kMinSliceKTiles][params.dtype == DType::kFloat32 ? 2 : is_full];
+  const int row = k_tiles - kMinSliceKTiles + (slices_per_cta(params) - 1) * kUnpairedVariants;
+  const Variant& variant = kVariants[row][params.dtype == DType::kFloat32 ? 2 : is_full];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
   const int clusters = count_token_splits(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;
-  slotmap::launch(variant.kernel, variant.shape(count_slices(params.hidden), clusters), on, p);
+  slotmap::launch(variant.kernel, variant.shape(cluster_size(params), clusters), on, p);
 }
 
 }  // namespace slotmap::mhc::sm90_fused

@@ -5,9 +5,10 @@
 
 namespace slotmap::mhc::sm90_fused {
 
-// How many clusters run at once, or 0 where the kernel cannot run. Loads its machine code.
-int max_clusters(int hidden, const StreamGuard& on);
-bool fits(const Params& params);
+void load_kernels(const StreamGuard& on);
+
+// How many clusters run at once, or 0 if the kernel cannot serve the call there.
+int max_clusters(const Params& params, const StreamGuard& on);
 void launch(const Params& params, int max_clusters, const StreamGuard& on);
 
 }  // namespace slotmap::mhc::sm90_fused

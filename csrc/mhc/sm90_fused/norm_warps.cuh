@@ -1,4 +1,4 @@
-// The norm warps: once every slice's sum of squares is in, they apply the RMSNorm, store the layer
+// The norm warps: once every CTA's sum of squares is in, they apply the RMSNorm, store the layer
 // input and release the stage. Eight lanes own one token of each tile, and a lane 8 columns of each
 // of its K tiles.
 #pragma once
@@ -12,7 +12,7 @@ constexpr int kNormLanes = kNormWarps * kWarpSize / kTileTokens;  // of a token
 constexpr int kNormColumns = kKTileColumns / kNormLanes;          // of a lane
 static_assert(kNormLanes == kMaxSlices / 2);
 
-// Puts the slice's gain in shared memory as fp32: ones, if the op has no norm.
+// Puts the CTA's gain in shared memory as fp32: ones, if the op has no norm.
 template <class Cta>
 SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
   const Weights& weights = cta.params.norm_weight;
@@ -46,7 +46,7 @@ SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
     const int stage = tile % cta.kStages, token = cta.first_token(tile) + row;
     const typename Cta::NormSlotState slot(tile);
     shared.norms_ready[slot.index].wait_for_cluster(slot.phase);
-    const float squares = sum_of_slices(shared.norms[slot.index][row], cta.slices(), lane);
+    const float squares = sum_of_slices(shared.norms[slot.index][row], cta.ctas(), lane);
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
     if (p.layer_input && cta.has_token(tile, row)) {

@@ -119,19 +119,19 @@ class PostWarps {
     if (kPostColumns < kVectorColumns) __syncwarp();  // the collapse reads what other lanes wrote
   }
 
-  // Leaves the collapse in the stage's spare K tiles, and returns the slice's sum of squares.
+  // Leaves the collapse in the stage's spare K tiles, and returns the CTA's sum of squares.
   template <class Collapsed>
   SLOTMAP_DEVICE float hold(StageState stage, Collapsed collapsed) {
     Vector vectors[kKTiles];
 #pragma unroll
     for (int k_tile = 0; k_tile < kKTiles; ++k_tile) vectors[k_tile] = collapsed(k_tile);
-    SliceSquares squares;
+    SliceSquares squares[Cta::kSlices];
 #pragma unroll
     for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
       if (Cta::has_row(row_)) write(shared_.spare[stage.index][k_tile], vectors[k_tile]);
-      squares.add(vectors[k_tile]);
+      squares[k_tile * Cta::kSlices / kKTiles].add(vectors[k_tile]);
     }
-    return squares.total();
+    return pairwise_sum<Cta::kSlices>([&](int slice) { return squares[slice].total(); });
   }
 
   // The sums of squares are exchanged even without a norm. That bounds how far the CTAs drift
@@ -154,7 +154,7 @@ class PostWarps {
       });
     }
     const int slot = typename Cta::NormSlotState(tile).index;
-    const bool sends = lane_ < cta_.slices();
+    const bool sends = lane_ < cta_.ctas();
     if (sends) {
       ptx::st_async(squares, lane_, &shared_.norms[slot][row_][cta_.rank()],
                     shared_.norms_ready[slot]);
