@@ -125,7 +125,9 @@ class CMakeBuild(build_ext):
         kept = os.environ.get("SLOTMAP_BUILD_DIR")  # by `make build`, whose tools stay in place
         folder = Path(kept or self.build_temp)
         configure = ["cmake", "-G", "Ninja", "-S", str(source), "-B", str(folder)]
-        if not kept:  # an isolated build's tools are in a new folder each time
+        if kept:  # another Python may have used the folder, and the kernels serve any
+            configure += ["-U", "*Python*", "-U", "*PYTHON*"]
+        else:  # an isolated build's tools are in a new folder each time
             configure.append("--fresh")
         if subprocess.run([*configure, *(f"-D{k}={v}" for k, v in options.items())]).returncode:
             sys.exit(
