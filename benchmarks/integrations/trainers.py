@@ -32,7 +32,8 @@ FORMS = "plain", "stock", "patched", "fused"
 TIMED = {"hidden": 4096, "layers": 4, "vocabulary": 1024, "sequence": 4096}
 TRAINED = {"hidden": 512, "layers": 2, "vocabulary": 256, "sequence": 512}
 BATCH, ROUNDS, TRAINING_STEPS = 2, 7, 50
-LOSS_TOLERANCE = 0.02  # relative, between two forms of one model
+# Between the losses of two forms of one model. A last bit can send a token to another expert.
+WORST_GAP, MEAN_GAP = 0.05, 0.01
 
 
 class Contender:
@@ -79,9 +80,10 @@ def check_curves(stock: list[float], patched: list[float]) -> None:
 
 
 def check_losses(pairs: Iterable[tuple[float, float]]) -> None:
-    for stock, other in pairs:
-        if not abs(other - stock) <= LOSS_TOLERANCE * stock:
-            raise SystemExit(f"a loss is {other:.4f}, where the stock model's is {stock:.4f}")
+    gaps = [abs(other / stock - 1) for stock, other in pairs]
+    worst, mean = max(gaps), statistics.fmean(gaps)
+    if not (worst <= WORST_GAP and mean <= MEAN_GAP):
+        raise SystemExit(f"the losses stray from stock by {mean:.1%}, and by {worst:.1%} at worst")
 
 
 def warm_up(

@@ -7,16 +7,14 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from slotmap.integrations._coverage import PAIR, POST, PRE, Part
-from slotmap.integrations._trainers import Draw, find_disagreement, mixed
+from slotmap.integrations._trainers import Draw, blank_copy, find_disagreement, magnitudes, mixed
 from slotmap.integrations.megatron._connection import Connection
 from slotmap.integrations.megatron._ends import EXPAND, MEAN, OURS, called_by
 
 _PARAMETERS = {"mapping_proj.weight", "alpha_pre", "alpha_post", "alpha_res", "bias"}
-_MAGNITUDES = 30.0, 1.0, 1e-3, 1e-6  # of the tokens: the small ones show where an epsilon goes
 
 
 def judge_connection(module: nn.Module) -> str | None:
@@ -41,10 +39,9 @@ def judge_end(module: nn.Module, method: str, name: str) -> str | None:
 def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
     """Runs a copy with large random gates: the real weights may be fresh, sharded or absent."""
     n, hidden = module.n, module.hidden_size
-    copy = _blank(cls)
-    vars(copy).update(vars(module) | vars(copy))
+    copy = blank_copy(module, cls)
     copy._slotmap_pre, copy._slotmap_post, copy._slotmap_pair = map(Part, (PRE, POST, PAIR))
-    copy.mapping_proj = _blank(nn.Linear)
+    copy.mapping_proj = blank_copy(module.mapping_proj, nn.Linear)
     copy.mapping_proj.weight = draw(n * (n + 2), n * hidden) / (n * hidden) ** 0.5
     copy.mapping_proj.bias, copy.bias = None, draw(n * (n + 2))
     copy.alpha_pre, copy.alpha_post, copy.alpha_res = (1 + draw(3) / 4).split(1)
@@ -58,7 +55,7 @@ def _run_connection(module: Any, cls: Any, draw: Draw) -> list[Tensor]:
         written = copy.fused_h_res_h_post_bda(
             comb, residual, post, (x, bias), dropout, True, False, checkpoint_fn=checkpoint
         )
-        results += layer_input / _magnitudes(), comb, post, written
+        results += layer_input / magnitudes(3), comb, post, written
     return results
 
 
@@ -66,20 +63,10 @@ def _run_end(config: Any, name: str, function: Any, draw: Draw) -> list[Tensor]:
     n = config.mhc_num_residual_streams
     width = config.hidden_size * (1 if name == EXPAND else n)
     if name in (EXPAND, MEAN):
-        return [function(_tokens(draw, width), n) / _magnitudes()]
+        return [function(_tokens(draw, width), n) / magnitudes(3)]
     weights = draw(n, width) / width**0.5, draw(n), 1 + draw(1) / 4
-    return [function(_tokens(draw, width), *weights, n, config.layernorm_epsilon) / _magnitudes()]
-
-
-def _blank(cls: Any) -> Any:
-    module = object.__new__(cls)
-    nn.Module.__init__(module)
-    return module
-
-
-def _magnitudes() -> Tensor:
-    return torch.tensor(_MAGNITUDES, dtype=torch.float32).view(-1, 1, 1)
+    return [function(_tokens(draw, width), *weights, n, config.layernorm_epsilon) / magnitudes(3)]
 
 
 def _tokens(draw: Draw, width: int) -> Tensor:
-    return draw(len(_MAGNITUDES), 2, width) * _magnitudes()
+    return draw(4, 2, width) * magnitudes(3)

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from slotmap import mhc
-from slotmap._torch import version_property
 from slotmap.integrations._config import config
 from slotmap.integrations._coverage import Part
 from slotmap.integrations._relay import current_relay
 from slotmap.integrations.megatron._limits import refuse_fsdp
 from slotmap.integrations.megatron._relay import StackRelay
-from slotmap.mhc._seam import pre_with_residual
+from slotmap.mhc import _seam
 
 
 class _Started(NamedTuple):
@@ -40,7 +39,7 @@ class Connection:
             residual = step.residual
         else:
             arguments = _streams(self, hidden_states), *_weights(self)
-            residual, step = pre_with_residual(*arguments, config=_config(self))
+            residual, step = _seam.pre_with_residual(*arguments, config=_config(self))
         return step.layer_input, step.comb_mix, step.post_mix, residual.flatten(-2)
 
     def _forward_with_checkpoint(
@@ -78,7 +77,9 @@ class Connection:
 
         self._slotmap_post.left_since = None
         x = x if bias is None else x + bias
-        arguments = x.to(original_residual.dtype), _streams(self, original_residual), h_post, h_res
+        if original_residual.dtype != torch.float32:  # which takes any `x` as it is
+            x = x.to(original_residual.dtype)
+        arguments = x, _streams(self, original_residual), h_post, h_res
         relay = current_relay()
         if isinstance(relay, StackRelay):
             self._slotmap_pair.left_since = relay.obstacle_after(self)
@@ -114,9 +115,8 @@ def _post_pre(
 
 
 def _stamp(streams: Tensor) -> tuple[object, ...]:
-    """It changes with a write in place, and at a reentrant checkpoint's edge."""
-    version = None if streams.is_inference() else version_property.__get__(streams)
-    return version, streams.grad_fn, torch.is_grad_enabled()
+    """It changes at a reentrant checkpoint's edge, which passes on the very same tensor."""
+    return streams.grad_fn, torch.is_grad_enabled()
 
 
 def _streams(module: Any, flat: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from slotmap import mhc
 from slotmap.integrations._config import config
+from slotmap.integrations._trainers import with_globals
 
 Functions = dict[str, Callable[..., Tensor]]
 EXPAND, MEAN, LEARNED = "input_expand", "output_contract", "learned_output_contract"
@@ -63,9 +64,5 @@ def called_by(method: Any) -> Functions:
 
 def calling(functions: Functions, method: FunctionType) -> FunctionType:
     """A copy of `method` that calls these in place of theirs."""
-    names = method.__globals__ | functions
-    if _OWNER in names:
-        names[_OWNER] = SimpleNamespace(**called_by(method) | functions)
-    copy = FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
-    copy.__kwdefaults__ = method.__kwdefaults__
-    return copy
+    owner = SimpleNamespace(**called_by(method) | functions)
+    return with_globals(method, {**functions, _OWNER: owner})

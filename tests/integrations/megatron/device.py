@@ -36,6 +36,8 @@ def on_the_device():
         f"{_RANDOM}_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
         f"{_RANDOM}_set_cuda_rng_state": _nothing,
     }
+    with torch.device("cpu"):  # its first use lists torch's factories for good, so do that now
+        torch.zeros(0)
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
         for name, replacement in () if HAS_GPU else replacements.items():
             stack.enter_context(mock.patch(name, replacement))

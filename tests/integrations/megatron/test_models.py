@@ -7,8 +7,6 @@ import pytest
 import torch
 from megatron.core.transformer.module import Float16Module
 
-from benchmarks.integrations import trainers
-from benchmarks.models import megatron
 from benchmarks.models.megatron import gpt, hybrid, run
 from slotmap import mhc
 from slotmap.integrations.megatron import _connection, patch
@@ -142,8 +140,3 @@ def test_half_precision_is_no_worse_than_megatrons(make, settings, flag, dtype, 
     exact.load_state_dict(stock.state_dict())
     truth = step(exact, SAMPLE)
     assert error(patched, truth) <= error(stock, truth)
-
-
-def test_fifty_steps_follow_the_stock_curve():
-    size = {"hidden": 128, "layers": 1, "vocabulary": 32, "sequence": 64}
-    trainers.check_curves(**trainers.train(megatron, size, DEVICE))

@@ -25,11 +25,6 @@ ALL_FUSED = (
 )
 
 
-@pytest.fixture
-def lines(caplog):
-    return lambda: [r.message for r in caplog.records if r.name == "slotmap.integrations.megatron"]
-
-
 def connections(model):
     return [module for module in model.modules() if isinstance(module, HyperConnectionModule)]
 

@@ -29,6 +29,7 @@ from tests.integrations.megatron.twins import (
     gradients,
     step,
 )
+from tests.support.calls import record_calls
 from tests.support.gloo import run_on_two_processes
 
 with_experts = partial(hybrid, "*E*-/*-", mtp_num_layers=1, **EXPERTS)
@@ -43,10 +44,10 @@ def compare(train, make, **settings):
         calls.clear()  # of the numerical check
         return model
 
-    with counting() as calls:
+    with record_calls() as calls:
         ours = train(make_patched)
-    assert calls["post"]
-    assert bool(calls["post_pre"]) == ("recompute_granularity" not in settings)
+    assert "post" in calls
+    assert ("post_pre" in calls) == ("recompute_granularity" not in settings)
     assert_same(ours, train(partial(build, make, **settings)))
 
 

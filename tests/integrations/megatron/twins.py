@@ -1,17 +1,16 @@
 """A stock model and a patched one with the same weights, and the ways to compare them."""
 
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from benchmarks.models.megatron import hybrid, run
-from slotmap import mhc
-from slotmap.integrations.megatron import _connection, patch
+from slotmap.integrations.megatron import patch
 from tests.integrations.megatron.device import DEVICE, HAS_GPU
+from tests.support.calls import record_calls
 
 EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "allgather"}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -64,19 +63,8 @@ def assert_same(ours, theirs):
 
 @contextmanager
 def counting():
-    """Counts the calls of slotmap's functions. `pre_with_residual` counts as `pre`."""
-    calls = Counter()
-
-    def counted(name, function):
-        def call(*args, **kwargs):
-            calls[name] += 1
-            return function(*args, **kwargs)
-
-        return call
-
-    with ExitStack() as stack:
-        for name in "pre", "post_pre", "collapse", "post", "head":
-            stack.enter_context(mock.patch.object(mhc, name, counted(name, getattr(mhc, name))))
-        seam = counted("pre", _connection.pre_with_residual)
-        stack.enter_context(mock.patch.object(_connection, "pre_with_residual", seam))
-        yield calls
+    """Counts the calls of slotmap's functions, once the block has ended."""
+    counts = Counter()
+    with record_calls() as calls:
+        yield counts
+    counts.update(calls)
