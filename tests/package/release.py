@@ -5,10 +5,12 @@ python -m tests.package.release tests/package/released/<version>
 """
 
 import importlib
+import importlib.util
 import inspect
 import io
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +25,8 @@ MODULES = (
     "slotmap.block_table",
     "slotmap.mhc",
     "slotmap.reference",
+    "slotmap.integrations.megatron",
+    "slotmap.integrations.nemo",
     "slotmap.integrations.transformers",
     "slotmap.integrations.vllm",
 )
@@ -43,8 +47,17 @@ def describe(value):
     return [[p.name, p.kind.name, default(p)] for p in inspect.signature(value).parameters.values()]
 
 
+def torchtitan_overrides():
+    """Users' command lines name them. Importing their module would need torchtitan."""
+    module = importlib.util.find_spec("slotmap.integrations.torchtitan")
+    functions = re.findall(
+        r"^@override.*\ndef (\w+)", Path(module.origin).read_text(), re.MULTILINE
+    )
+    return [f"{module.name}.{name}" for name in functions]
+
+
 def public_names():
-    names = {}
+    names = dict.fromkeys(torchtitan_overrides(), "override")
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"

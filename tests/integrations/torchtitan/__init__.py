@@ -1,0 +1,1 @@
+"""Against the real torchtitan, on the CPU."""
