@@ -1,5 +1,6 @@
 # Each target installs what it needs under .venv. docs/contributing.md describes them.
 PYTHON ?= python3
+TRAINERS_PYTHON ?= python3.12
 TORCH ?= torch
 PYTEST_ARGS ?=
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
@@ -8,7 +9,7 @@ DEMO := .venv/demo
 TEST := .venv/test
 TOOLS := .venv/tools
 RELEASE := .venv/release
-MEGATRON := .venv/megatron
+TRAINERS := .venv/trainers
 # A folder for each list of architectures, so that a change of list discards nothing.
 BUILD := build/cuda$(shell echo "$$TORCH_CUDA_ARCH_LIST" | tr -cd '[:alnum:]')
 
@@ -16,7 +17,8 @@ SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' 
 # The build's requirements stay out of the tests' environment, where torch may pin another CUDA.
 WITH_TOOLS = PYTHONPATH=$(CURDIR)/$(TOOLS) PATH="$(CURDIR)/$(TOOLS)/bin:$$PATH" \
 	SLOTMAP_BUILD_DIR=$(BUILD)
-PYTEST = $(CURDIR)/$(TEST)/bin/python -m pytest -q
+TEST_PYTHON := $(TEST)/bin/python
+PYTEST = $(CURDIR)/$(TEST_PYTHON) -m pytest -q
 PYTEST_ON_EVERY_CORE = OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist worksteal
 # libstdc++ is preloaded so that ASan finds __cxa_throw.
 UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
@@ -25,7 +27,7 @@ UNDER_ASAN = ASAN_OPTIONS=detect_leaks=0 CUDA_VISIBLE_DEVICES= \
 # Prints the requirements that pyproject.toml lists under the keys that follow.
 REQUIREMENTS = $(TEST)/bin/python .ci/requirements.py
 
-.PHONY: demo build test test-megatron lint test-emulated test-asan wheels
+.PHONY: demo build test test-trainers lint test-emulated test-asan wheels
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -39,11 +41,12 @@ build: $(TEST)/editable
 test: build $(TEST)/installed
 	$(if $(wildcard /dev/nvidiactl /dev/dxg),$(PYTEST),$(PYTEST_ON_EVERY_CORE)) $(PYTEST_ARGS)
 
-# Megatron compiles a small extension of its own, with Ninja.
-test-megatron: export PATH := $(CURDIR)/$(TEST)/bin:$(PATH)
-test-megatron: build $(MEGATRON)/installed
-	PYTHONPATH=$(CURDIR)/$(MEGATRON) TORCH_EXTENSIONS_DIR=$(CURDIR)/build/megatron \
-		CUDA_VISIBLE_DEVICES= $(PYTEST_ON_EVERY_CORE) tests/integrations/megatron $(PYTEST_ARGS)
+# Against the real packages. Megatron compiles a small extension of its own, with Ninja.
+test-trainers: export PATH := $(CURDIR)/$(TRAINERS)/bin:$(PATH)
+test-trainers: TEST_PYTHON := $(TRAINERS)/bin/python
+test-trainers: $(TRAINERS)/extension
+	TORCH_EXTENSIONS_DIR=$(CURDIR)/build/trainers $(PYTEST_ON_EVERY_CORE) $(PYTEST_ARGS) \
+		$(addprefix tests/integrations/,megatron nemo torchtitan) tests/benchmarks/test_trainers.py
 
 lint: $(TEST)/installed
 	$(TEST)/bin/ruff check .
@@ -100,11 +103,21 @@ $(TEST)/editable: pyproject.toml slotmap/__init__.py $(TEST)/created
 	$(WITH_TOOLS) $(TEST)/bin/pip install --no-build-isolation --no-deps --editable .
 	touch $@
 
-# Apart from the other tests, which must not find Triton. Megatron asks for Python 3.12, and its
-# tests supply the little that it uses of it.
-$(MEGATRON)/installed: $(TEST)/installed
-	$(TEST)/bin/pip install --target $(MEGATRON) --upgrade --no-deps --ignore-requires-python \
-		megatron-core==0.21.0 triton==3.9.0
+# Megatron needs Python 3.12, and Triton, which the other tests must not find. The trainers' models
+# import few of the packages that the trainers list. A torch that the Python already has is used.
+$(TRAINERS)/installed:
+	$(TRAINERS_PYTHON) -m venv --system-site-packages $(TRAINERS)
+	$(TRAINERS)/bin/pip install "$(TORCH)" triton "transformers>=5.17,<5.28" einops pillow ninja \
+		pytest pytest-xdist hypothesis
+	$(TRAINERS)/bin/pip install --no-deps megatron-core==0.21.0 nemo-automodel==0.7.0 \
+		torchtitan==0.5.0 spmd_types==0.3.1 torch_remat==0.2.2 attn-gym==0.0.17 \
+		torch_checkpointing==0.1.1
+	touch $@
+
+# In the folder of `build`, so only the host code is compiled again for this Python.
+$(TRAINERS)/extension: $(TRAINERS)/installed $(TEST)/editable CMakeLists.txt slotmap/_C.pyi \
+		$(shell find csrc -type f)
+	$(WITH_TOOLS) $(TRAINERS)/bin/python setup.py --quiet build_ext --inplace
 	touch $@
 
 $(RELEASE)/installed:
