@@ -152,7 +152,7 @@ def test_bf16_has_torchtitans_own_error():
         _, *gradients = step(model).values()
         return torch.stack([(a - b).norm() for a, b in zip(gradients, truth, strict=True)]).norm()
 
-    assert error(ours) == pytest.approx(error(stock), rel=0.01)
+    assert abs(error(ours) / error(stock) - 1) < 0.01
 
 
 def test_names_stay_and_a_checkpoint_moves_both_ways():
