@@ -1,6 +1,5 @@
 """The mHC calls around a sublayer, for a patch that runs a whole layer itself."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from slotmap import _torch, mhc
+from slotmap.integrations._config import config
 from slotmap.integrations._coverage import HEAD, PAIR, POST, PRE
 from slotmap.integrations._tally import count_fused
 from slotmap.mhc import _seam
@@ -97,8 +97,6 @@ def _post_inputs(x: Tensor, entry: Entry) -> tuple[Tensor, Tensor, Tensor, Any]:
     return x, residual, entry.post_mix, entry.comb_mix
 
 
-_cached_config = lru_cache(mhc.Config)  # checking the fields costs more than an mHC call
-
-
 def make_config(**fields: Any) -> mhc.Config:
-    return mhc.Config(**fields) if is_dynamo_compiling() else _cached_config(**fields)
+    """Checking the fields costs more than an mHC call, but Dynamo cannot trace a cache."""
+    return mhc.Config(**fields) if is_dynamo_compiling() else config(**fields)

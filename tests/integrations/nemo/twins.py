@@ -132,5 +132,5 @@ def assert_no_worse(ours, theirs, truth, slack=1):
             for got in (ours, theirs)
         )
         assert our_error / slack <= their_error < 0.05, (
-            f"ours {our_error:.2e}, theirs {their_error:.2e}"
+            f"{our_error} for {their_error}"
         )
