@@ -131,6 +131,4 @@ def assert_no_worse(ours, theirs, truth, slack=1):
             geometric_mean(float((got[k] - truth[k]).norm() / truth[k].norm()) for k in keys)
             for got in (ours, theirs)
         )
-        assert our_error / slack <= their_error < 0.05, (
-            f"{our_error} for {their_error}"
-        )
+        assert our_error / slack <= their_error < 0.05, f"{our_error} for {their_error}"

@@ -67,8 +67,9 @@ def check_training(rank, name, when, is_checkpointed):
             engine.step()
             assert calls.take() == f"{LAYERS}head {LAYERS * is_checkpointed}".strip()
     (((record,), _),) = log.call_args_list
-    assert "hyper-connections run on their own" in record.getMessage()
-    assert "(6 of them)" in record.getMessage() and "input_norm" not in record.getMessage()
+    line = record.getMessage()
+    assert "fused 6 of 6 pre steps, 6 of 6 post steps, 1 of 1 heads, 0 of 5 post-pre pairs" in line
+    assert "left 6 norms" in line and "input_norm" not in line
 
     got = {key: safe_get_full_fp32_param(p) - start[key] for key, p in model.named_parameters()}
     expected = {key: p.detach() - start[key] for key, p in stock.named_parameters()}
