@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.models.megatron import gpt, hybrid, run
 from slotmap.integrations.megatron import _relay
+from slotmap.mhc import _seam
 from tests.integrations.megatron.twins import assert_same, counting, step, twins
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -130,3 +131,19 @@ def test_a_pass_without_gradients_saves_nothing(make):
     with torch.no_grad(), hooks, counting() as calls:
         run(model)
     assert calls["pre"] == 1 and not saved
+
+
+@either_model
+def test_a_lone_pre_step_takes_the_residuals_gradient_too(make, monkeypatch):
+    """Or autograd would add the two in a pass of its own."""
+    _, model = twins(make)
+    pre, reached = _seam.pre_with_residual, []
+
+    def spy(*args, **kwargs):
+        residual, results = pre(*args, **kwargs)
+        residual.register_hook(reached.append)
+        return residual, results
+
+    monkeypatch.setattr(_seam, "pre_with_residual", spy)
+    step(model)
+    assert [gradient is not None for gradient in reached] == [True]
