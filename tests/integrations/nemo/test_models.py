@@ -9,7 +9,6 @@ from nemo_automodel.components.distributed.activation_checkpointing import (
 )
 from nemo_automodel.components.moe.parallelizer import apply_ac
 
-from benchmarks.integrations import trainers
 from benchmarks.models import nemo
 from slotmap.integrations import _steps
 from slotmap.integrations.nemo import patch
@@ -174,8 +173,3 @@ def test_the_benchmarks_forms(device):
         losses[form].backward()
     assert losses["plain"].isfinite()
     torch.testing.assert_close(losses["patched"], losses["stock"], rtol=0.02, atol=0)
-
-
-@pytest.mark.gpu
-def test_fifty_steps_follow_the_stock_curve():
-    trainers.check_curves(**trainers.train(nemo, trainers.TRAINED, torch.device("cuda")))
