@@ -364,10 +364,12 @@ def test_a_detached_stage_may_run_backward_after_the_stage_before_it():
 @pytest.mark.parametrize("form", ["fused", "seam"])
 def test_second_derivatives(form, device):
     chain = Chain(form, device)
-    got, expected = (
-        gradients(gradients(run(3), chain.inputs, create_graph=True), chain.inputs)
-        for run in (chain.recomputed, chain.run)
-    )
+    # Autograd adds gradients in the order of its nodes' numbers, which each thread counts apart.
+    with torch.autograd.set_multithreading_enabled(False):
+        got, expected = (
+            gradients(gradients(run(3), chain.inputs, create_graph=True), chain.inputs)
+            for run in (chain.recomputed, chain.run)
+        )
     assert_same_bits(got, expected)
 
 

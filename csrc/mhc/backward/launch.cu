@@ -1,4 +1,4 @@
-// The backward pass in at most four launches, of which a call skips those that nothing wants:
+// The backward pass in four launches, of which a call skips those that nothing wants:
 // rows, coefficients, columns, sums. A projection_input takes a second launch of the columns.
 // docs/mhc-kernels.md explains the whole.
 #include <algorithm>

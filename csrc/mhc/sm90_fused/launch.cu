@@ -178,7 +178,10 @@ void load_kernels(const StreamGuard& on) { max_clusters_of(kMinSlices, on); }
 int max_clusters(const Params& params, const StreamGuard& on) {
   const bool fits = is_fusable(params) && params.dtype != DType::kFloat16 &&
                     slices_per_cta(params) * k_tiles_per_slice(params.hidden) <= kMaxSliceKTiles;
-  return fits ? max_clusters_of(cluster_size(params), on) : 0;
+  const int most = fits ? max_clusters_of(cluster_size(params), on) : 0;
+  // A neighbour leaves a GPC room for one cluster of its two, and a GPC of one none at all. So an
+  // odd cluster would take a third wave to itself.
+  return params.config.shares_gpu && most > 1 ? most / 2 * 2 : most;
 }
 
 void launch(const Params& params, int max_clusters, const StreamGuard& on) {
