@@ -8,6 +8,7 @@
 #include "mhc/backward/launch.h"
 #include "mhc/common/partition.h"
 #include "mhc/post_collapse/launch.h"
+#include "mhc/replay/launch.h"
 #include "mhc/sm90_fused/launch.h"
 #include "mhc/splitk/launch.h"
 #include "runtime/streams.h"
@@ -188,6 +189,7 @@ void load_kernels(int device_index) {
   splitk::load_kernels(on);
   sm90_fused::load_kernels(on);
   backward::load_kernels(on);
+  replay::load_kernels();
 }
 
 const char* last_plan() { return last_name; }

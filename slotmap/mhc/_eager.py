@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slotmap import _C, reference
-from slotmap.mhc._config import Config, pack
+from slotmap.mhc._config import DEFAULT_CONFIG, Config, pack
 from slotmap.mhc._ops import OPS, Call
 
 
@@ -39,6 +39,14 @@ def run_eager(
     """
     results = NATIVE[op].forward(arguments, pack(config), out, side_stream, saves_stats)
     return results or _run_on_cpu(op, arguments, config, out, saves_stats)
+
+
+def run_posts(calls: list[tuple[tuple[Any, ...], Tensor]]) -> None:
+    """Calls of `post` in a row, which may share a launch. Each has a fresh tensor for its result."""
+    if runs_kernels(calls[0][1]):
+        return NATIVE["post"].replay(calls, pack(DEFAULT_CONFIG))
+    for arguments, out in calls:
+        run_eager("post", arguments, DEFAULT_CONFIG, out)
 
 
 def check(op: str, call: Call) -> None:

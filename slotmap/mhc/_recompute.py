@@ -19,8 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from slotmap import _torch
 from slotmap.mhc._autograd import RESIDUAL_INDEX
-from slotmap.mhc._config import DEFAULT_CONFIG
-from slotmap.mhc._eager import run_eager
+from slotmap.mhc._eager import run_posts
 from slotmap.mhc._ops import OPS, POST
 
 _NAME = "mhc.recompute_residuals"
@@ -158,14 +157,15 @@ class _Recipe:
             and (isinstance(self.old, _Replayed) or self.old.is_intact())
         )
 
-    def replay(self, old: Tensor) -> Tensor:
-        """Makes the residual, and lends it to each user. It is freed when the last has taken it."""
+    def arguments(self, old: Tensor) -> tuple[Any, ...]:
         tensors = {name: kept.take() for name, kept in self.kept.items()} | {"residual": old}
-        (new,) = run_eager("post", tuple(map(tensors.get, POST)), DEFAULT_CONFIG)
+        return tuple(map(tensors.get, POST))
+
+    def lend(self, new: Tensor) -> None:
+        """To each user. It is freed when the last has taken it."""
         for reference in self.users:
             if user := reference():
                 user.whole = new
-        return new
 
 
 class _Replayed:
@@ -186,10 +186,18 @@ class _Replayed:
         while isinstance(saved, _Replayed) and (whole := saved.whole) is None:
             missing.append(saved)
             saved = saved.recipe.old
+        missing.reverse()
         with torch.inference_mode(False):  # the reference's backward pass could not use the result
             residual = saved.take() if isinstance(saved, _Kept) else saved.view(whole)
-            for each in reversed(missing):
-                residual = each.view(each.recipe.replay(residual))
+            calls = []
+            for each in missing:
+                new = residual.new_empty(residual.shape)
+                calls.append((each.recipe.arguments(residual), new))
+                residual = each.view(new)
+            if calls:
+                run_posts(calls)
+        for each, (_, new) in zip(missing, calls, strict=True):
+            each.recipe.lend(new)
         self.whole = None
         return residual
 

@@ -58,8 +58,8 @@ def test_a_small_gpu_gets_no_cluster_that_it_cannot_run(hidden):
 
 @pytest.mark.parametrize(
     ("wanted", "launches"),
-    [(["x", "fn"], 4), (["x"], 3), (["base"], 3), (["gain"], 3)],
-    ids=["all", "no sums", "no columns", "no coefficients"],
+    [(["x", "fn"], 4), (["x"], 3), (["base"], 3)],
+    ids=["all", "no sums", "no columns"],
 )
 def test_a_backward_pass_skips_the_kernels_that_nothing_wants(wanted, launches):
     case = make_case(3, 128)

@@ -50,8 +50,12 @@ class Storages(list):
 
 @pytest.fixture
 def replays(monkeypatch):
-    made, run = Storages(), _recompute.run_eager
-    monkeypatch.setattr(_recompute, "run_eager", lambda *call: (made.watch(*run(*call)),))
+    made, run = Storages(), _recompute.run_posts
+
+    def watched(calls):
+        run([(arguments, made.watch(out)) for arguments, out in calls])
+
+    monkeypatch.setattr(_recompute, "run_posts", watched)
     return made
 
 
@@ -125,6 +129,39 @@ def test_a_replay_has_the_bits_of_each_fused_kernel(plan, force_plan):
     chain.inputs = [t.requires_grad_() for t in (case.residual, *case.weights)]
     force_plan(plan)
     chain.assert_gradients(chain.recomputed())
+
+
+@pytest.mark.gpu
+@emulate
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("n", "hidden", "dtype"),
+    [
+        (4, 516, torch.bfloat16),
+        (4, 64, torch.float32),
+        (4, 8, torch.float16),
+        (3, 64, torch.bfloat16),
+        (4, 37, torch.bfloat16),
+    ],
+)
+def test_posts_in_a_row_have_the_bits_of_each_alone(n, hidden, dtype):
+    """More than one launch takes, from an expanded residual, and through views that end a launch."""
+    views = {10: lambda r: r.transpose(0, 1), 12: lambda r: r[:2], 13: lambda r: r.flatten(0, 1)}
+    residual = torch.randn(3, 3, 1, hidden).to(GPU, dtype).expand(-1, -1, n, -1)
+    calls = []
+    for step in range(15):
+        residual = views.get(step, lambda r: r)(residual)
+        tokens = residual.shape[:-2]
+        x = torch.randn(*tokens, hidden).to(
+            GPU, torch.bfloat16 if dtype == torch.float32 and step % 2 else dtype
+        )
+        comb_mix = torch.randn(*tokens, n, n).softmax(-1).to(GPU) if step % 3 else None
+        out = residual.new_full(residual.shape, torch.nan)
+        calls.append(((x, residual, torch.rand(*tokens, n).to(GPU), comb_mix), out))
+        residual = out
+    _recompute.run_posts(calls)
+    for arguments, out in calls:
+        assert_same_bits(out, mhc.post(*arguments))
 
 
 def test_fp32_streams_around_bf16_sublayers(device, replays):

@@ -11,12 +11,9 @@ constexpr Id kDifferentiable[] = {"new_residual", "layer_input",  "stream_mean",
                                   "new_pre_mix",  "new_post_mix", "new_comb_mix"};
 
 void launch(Call& call, ByOperand<Tensor>& grads, const Allocator& allocator) {
-  Tensor& residual = call.tensors["residual"];
-  call.params.is_broadcast = residual.stride(-2) == 0;
-  if (call.params.is_broadcast) residual = residual.select(-2, 0);
-  const StreamGuard on = current_stream(residual.device());
+  const StreamGuard on = current_stream(call.tensors["residual"].device());
   Tensors pointers{};
-  Call::pack_and_bind(call.tensors, call.params);
+  call.bind(/*may_broadcast=*/true);
   Call::pack_and_bind(grads, pointers);
   const int64_t floats = backward::workspace_floats(call.params, pointers, on.gpu());
   const Tensor workspace = allocator.make({floats}, DType::kFloat32);

@@ -13,7 +13,8 @@ inline void define_names(py::module_& module) {
   FastClass<Op> op(module, "MhcOp");
   op.def(py::init<std::string, std::vector<std::string>, std::vector<std::string>>())
       .def("check", &Op::check)
-      .def("backward", &Op::backward);
+      .def("backward", &Op::backward)
+      .def("replay", &Op::replay);
   FastMethod<&Op::forward>::define(op, "forward");
   module.def("mhc_check_out", &check_out);
   module.def("mhc_pack_config", &pack_config);

@@ -42,9 +42,7 @@ void describe(Call& call) {
   auto& tensors = call.tensors;
   Params& params = call.params;
   const bool is_projected = tensors["fn"] && !tensors["x"] && !tensors["projection_input"];
-  params.is_broadcast = tensors["residual"].stride(-2) == 0 && !is_projected;
-  if (params.is_broadcast) tensors["residual"] = tensors["residual"].select(-2, 0);
-  Call::pack_and_bind(tensors, params);
+  call.bind(/*may_broadcast=*/!is_projected);
   for (int id = 0; id < kNumOperands; ++id) {
     // A copy of ours is still in flight, whatever the caller promised of the original.
     if (Id(id)->kind == Kind::kWeight && tensors[id].is_copy())

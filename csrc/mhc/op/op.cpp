@@ -212,6 +212,13 @@ Shape Call::shape_of(Id id) const {
   return shape;
 }
 
+void Call::bind(bool may_broadcast) {
+  Tensor& residual = tensors["residual"];
+  params.is_broadcast = may_broadcast && residual.stride(-2) == 0;
+  if (params.is_broadcast) residual = residual.select(-2, 0);
+  pack_and_bind(tensors, params);
+}
+
 void Call::pack_and_bind(ByOperand<Tensor>& tensors, Tensors& pointers) {
   for (int index = 0; index < kNumOperands; ++index) {
     const Id id = index;

@@ -35,6 +35,10 @@ class Op {
   py::list backward(py::handle arguments, py::handle config, py::handle stats,
                     const std::vector<py::handle>& grads, const std::vector<bool>& flags);
 
+  // replay.cpp. Runs calls of mhc.post in order. Each is its arguments, and a fresh tensor for its
+  // result, of which the next may take a view.
+  void replay(const std::vector<std::pair<py::handle, py::handle>>& calls, py::handle config);
+
  private:
   friend class Call;
 
@@ -53,12 +57,14 @@ class Call {
   // Allocates those that have no tensor yet.
   void make_results();
 
+  // Points `params` at the tensors. A residual that is expanded over its streams may stay one row.
+  void bind(bool may_broadcast);
   // Replaces the tensors that are strided or misaligned by copies, and points at them all.
   static void pack_and_bind(ByOperand<Tensor>& tensors, Tensors& pointers);
 
   ByOperand<Tensor> tensors;  // those that are absent convert to false
   ByOperand<bool> makes;      // the results that the call has
-  Params params{};            // with no pointer set
+  Params params{};            // with no pointer set until bind()
 
  private:
   void read_residual(py::handle object);
