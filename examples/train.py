@@ -102,14 +102,14 @@ class Transformer(nn.Module):
 
 
 class ReferenceConnection(mhc.HyperConnection):
-    def forward(self, x: Tensor, *streams: Tensor, norm_weight: Tensor | None = None) -> Any:
+    def forward(self, x: Any, *streams: Any, norm_weight: Tensor | None = None, **_: Any) -> Any:
         residual = reference.post(x, *streams) if streams else torch.stack([x] * 4, -2)
         new = reference.pre(residual, self.fn, self.scale, self.base, norm_weight=norm_weight)
         return new.layer_input, residual, new.post_mix, new.comb_mix
 
 
 class ReferenceHead(mhc.HyperHead):
-    def forward(self, x: Tensor, *streams: Tensor, norm_weight: Tensor | None = None) -> Tensor:
+    def forward(self, x: Any, *streams: Any, norm_weight: Tensor | None = None, **_: Any) -> Tensor:
         residual = reference.post(x, *streams)
         return reference.head(residual, self.fn, self.scale, self.base, norm_weight=norm_weight)
 

@@ -13,7 +13,6 @@ import importlib
 import json
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -23,15 +22,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.timing import machine
+from benchmarks.kernel_list import compare_kernels, list_kernels, record_kernels
+from benchmarks.timing import in_turn, machine
 
 FORMS = "plain", "stock", "patched", "fused"
 TIMED = {"hidden": 4096, "layers": 4, "vocabulary": 1024, "sequence": 4096}
 TRAINED = {"hidden": 512, "layers": 2, "vocabulary": 256, "sequence": 512}
-BATCH, ROUNDS, TRAINING_STEPS = 2, 7, 50
+BATCH, ROUNDS, TRAINING_STEPS = 2, 11, 50
 # Between the losses of two forms of one model. A last bit can send a token to another expert.
 WORST_GAP, MEAN_GAP = 0.05, 0.01
 
@@ -50,6 +48,17 @@ class Contender:
         loss = self._loss(self.model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
         loss.backward()
         return loss.item()
+
+    def measure(self, tokens: Tensor) -> tuple[float, float]:
+        """A step's milliseconds, and its peak in GiB without the other forms' memory."""
+        weights = chain(self.model.parameters(), self.model.buffers())
+        others = torch.cuda.memory_allocated() - sum(weight.nbytes for weight in weights)
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        self.step(tokens)
+        ms = (time.perf_counter() - start) * 1e3
+        self.model.zero_grad()
+        return ms, (torch.cuda.max_memory_allocated() - others) / 2**30
 
 
 def make_tokens(size: dict[str, int], seed: int, device: torch.device) -> Tensor:
@@ -108,22 +117,11 @@ def warm_up(
 
 
 def measure(contenders: dict[str, Contender], tokens: Tensor) -> dict[str, dict[str, float]]:
-    """The forms take turns, and the first round is left out. Each is charged its own memory."""
-    times: dict[str, list[float]] = {form: [] for form in contenders}
-    peaks = {}
-    for _ in range(1 + ROUNDS):
-        for form, contender in contenders.items():
-            weights = chain(contender.model.parameters(), contender.model.buffers())
-            others = torch.cuda.memory_allocated() - sum(weight.nbytes for weight in weights)
-            torch.cuda.reset_peak_memory_stats()
-            start = time.perf_counter()
-            contender.step(tokens)
-            times[form].append((time.perf_counter() - start) * 1e3)
-            peaks[form] = (torch.cuda.max_memory_allocated() - others) / 2**30
-            contender.model.zero_grad()
+    """The first round is left out."""
+    measures = {form: partial(each.measure, tokens) for form, each in contenders.items()}
     return {
-        form: {"step_ms": statistics.median(samples[1:]), "peak_gib": peaks[form]}
-        for form, samples in times.items()
+        form: {"step_ms": statistics.median(ms for ms, _ in rounds[1:]), "peak_gib": rounds[-1][1]}
+        for form, rounds in in_turn(measures, 1 + ROUNDS).items()
     }
 
 
@@ -132,23 +130,6 @@ def print_table(rows: dict[str, dict[str, float]]) -> None:
     for form, row in rows.items():
         over = f"{row['step_ms'] / rows['plain']['step_ms'] - 1:+.1%}" if "plain" in rows else ""
         print(f"| {form} | {row['step_ms']:.1f} | {over} | {row['peak_gib']:.2f} |")
-
-
-def print_kernels(patched: Contender, plain: Contender, tokens: Tensor) -> None:
-    """What a patched step launches beyond a plain one, by name."""
-    calls: Counter[str] = Counter()
-    times: Counter[str] = Counter()
-    for sign, contender in (1, patched), (-1, plain):
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            contender.step(tokens)
-        for event in profiler.key_averages():
-            if event.device_type == DeviceType.CUDA:
-                calls[event.key] += sign * event.count
-                times[event.key] += sign * event.device_time_total
-    print("\n| More calls | More µs | Kernel |\n|--:|--:|---|")
-    for name, us in times.most_common():
-        if calls[name]:
-            print(f"| {calls[name]} | {us:.0f} | {name[:130]} |")
 
 
 def main() -> None:
@@ -179,7 +160,9 @@ def main() -> None:
             contenders = warm_up(make, args.forms, tokens)
             print_table(results := measure(contenders, tokens))
             if args.kernels:
-                print_kernels(contenders["patched"], contenders["plain"], tokens)
+                pair = "patched", "plain"
+                kernels = (record_kernels(partial(contenders[form].step, tokens)) for form in pair)
+                print(list_kernels(*pair, compare_kernels(*kernels)))
     if args.out:
         described = {"machine": machine(), "model": size | {"batch": BATCH}}
         args.out.write_text(json.dumps(described | results, indent=1) + "\n")

@@ -12,29 +12,22 @@ that the script runs.
 import argparse
 import gc
 import json
-import re
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.kernel_list import Row, compare_kernels, list_kernels, record_kernels
 from benchmarks.mhc.training_model import BF16, FORMS, HEAD_SIZE, Attention, Mlp, Model
 from benchmarks.timing import in_turn, machine, wait_for_gpu
 
 SHAPES = ("2048x16384", "4096x16384", "7168x8192")
 PERIOD = 4  # sublayers, of which `recompute_residuals` keeps one residual
 TOLERANCE = 0.1  # a fresh mHC model is near the plain one, and one that lost a gradient is not
-LISTED_KERNELS = 16
-
-Row = dict[str, Any]
-Kernels = dict[str, list[float]]  # by name, each launch's microseconds
-
-_NOISE = re.compile(r"void |\(anonymous namespace\)::|at::native::|slotmap::|mhc::|__nv_")
 
 
 @dataclass
@@ -70,36 +63,6 @@ class Step:
             "kept_vectors": round(kept / self.embedding.nbytes, 2),
         }
 
-    def kernels(self) -> Kernels:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.time_ms()
-        return charge_kernels(
-            (event.time_range.start, event.time_range.end, event.name)
-            for event in profile.events() or ()
-            if event.device_type == torch.autograd.DeviceType.CUDA
-        )
-
-
-def charge_kernels(launches: Iterable[tuple[float, float, str]]) -> Kernels:
-    """A kernel that starts early and waits, under PDL, is charged from the end of the last."""
-    kernels: Kernels = {}
-    last_end = 0.0
-    for start, end, name in sorted(launches):
-        short = _NOISE.sub("", name).split("(")[0][:110]
-        kernels.setdefault(short, []).append(max(end - max(start, last_end), 0))
-        last_end = max(last_end, end)
-    return kernels
-
-
-def compare_kernels(kernels: Kernels, baseline: Kernels) -> list[Row]:
-    """The launches that a form has more of than its baseline, or fewer; the dearest first."""
-    rows: list[Row] = []
-    for name in kernels | baseline:
-        if more := len(kernels.get(name, ())) - len(baseline.get(name, ())):
-            each = statistics.mean((kernels if more > 0 else baseline)[name])
-            rows.append({"name": name, "launches": more, "us": round(each, 1)})
-    return sorted(rows, key=lambda row: -abs(row["launches"] * row["us"]))
-
 
 def build(hidden: int, tokens: int, names: list[str], layers: int, context: int) -> dict[str, Step]:
     torch.manual_seed(0)
@@ -133,7 +96,7 @@ def measure(steps: dict[str, Step], rounds: int, profiled: list[str]) -> dict[st
     if torch.cuda.is_available():
         for name, step in steps.items():
             rows[name] |= step.memory()
-        kernels = {name: steps[name].kernels() for name in with_baselines(profiled)}
+        kernels = {name: record_kernels(steps[name].run) for name in with_baselines(profiled)}
         for name in profiled:
             rows[name]["kernels"] = compare_kernels(kernels[name], kernels[FORMS[name].baseline])
     return rows
@@ -158,13 +121,7 @@ def report(rows: dict[str, Row]) -> str:
         )
     for name, row in rows.items():
         if kernels := row.get("kernels"):
-            total = sum(kernel["launches"] * kernel["us"] for kernel in kernels) / 1e3
-            lines.append(f"\nKernels of {name}, less {FORMS[name].baseline}'s: {total:+.2f} ms")
-            lines += (
-                f"{k['launches'] * k['us'] / 1e3:+9.2f} ms {k['launches']:+4} x {k['us']:6.0f} us  "
-                + k["name"]
-                for k in kernels[:LISTED_KERNELS]
-            )
+            lines.append(list_kernels(name, FORMS[name].baseline, kernels))
     return "\n".join(lines)
 
 

@@ -42,7 +42,7 @@ def run_eager(
 
 
 def run_posts(calls: list[tuple[tuple[Any, ...], Tensor]]) -> None:
-    """Calls of `post` in a row, which may share a launch. Each has a fresh tensor for its result."""
+    """Calls of `post` in a row, which may share a launch, each with a fresh tensor to write."""
     if runs_kernels(calls[0][1]):
         return NATIVE["post"].replay(calls, pack(DEFAULT_CONFIG))
     for arguments, out in calls:

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from benchmarks import kernel_list
 from benchmarks.mhc import training, training_boundary, training_host, training_step
 from benchmarks.mhc.training_boundary import Step, make_inputs
 from benchmarks.mhc.training_contenders import OURS, PEERS, Fused
@@ -136,7 +137,7 @@ def test_each_form_is_held_against_its_own_baseline():
 def test_the_kernel_list_charges_no_wait_and_leaves_out_what_both_forms_launch():
     ours = [(5, 16, "void slotmap::mhc::post<4>(Params)"), (0, 10, "gemm"), (20, 24, "post<4>()")]
     plain = [(0, 11, "gemm"), (11, 14, "add")]
-    assert training_step.compare_kernels(*map(training_step.charge_kernels, (ours, plain))) == [
+    assert kernel_list.compare_kernels(*map(kernel_list.charge_kernels, (ours, plain))) == [
         {"name": "post<4>", "launches": 2, "us": 5},
         {"name": "add", "launches": -1, "us": 3},
     ]

@@ -145,7 +145,7 @@ def test_a_replay_has_the_bits_of_each_fused_kernel(plan, force_plan):
     ],
 )
 def test_posts_in_a_row_have_the_bits_of_each_alone(n, hidden, dtype):
-    """More than one launch takes, from an expanded residual, and through views that end a launch."""
+    """More steps than a launch takes, from an expanded residual, and through views."""
     views = {10: lambda r: r.transpose(0, 1), 12: lambda r: r[:2], 13: lambda r: r.flatten(0, 1)}
     residual = torch.randn(3, 3, 1, hidden).to(GPU, dtype).expand(-1, -1, n, -1)
     calls = []
