@@ -27,6 +27,7 @@ from benchmarks.timing import in_turn, machine, wait_for_gpu
 
 SHAPES = ("2048x16384", "4096x16384", "7168x8192")
 PERIOD = 4  # sublayers, of which `recompute_residuals` keeps one residual
+TIMED_STEPS = 3  # in a round
 TOLERANCE = 0.1  # a fresh mHC model is near the plain one, and one that lost a gradient is not
 
 
@@ -45,11 +46,14 @@ class Step:
         return embedding.grad
 
     def time_ms(self) -> float:
-        wait_for_gpu()
-        start = time.perf_counter()
+        """Of steps back to back. The first is left out, since its clock is the last form's."""
         self.run()
         wait_for_gpu()
-        return (time.perf_counter() - start) * 1e3
+        start = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            self.run()
+        wait_for_gpu()
+        return (time.perf_counter() - start) * 1e3 / TIMED_STEPS
 
     def memory(self) -> Row:
         """The peak, with weights and gradients; and what a sublayer keeps for the backward pass."""

@@ -109,6 +109,34 @@ def test_large_calls(tokens, hidden, dtype):
 
 @pytest.mark.gpu
 @emulate
+@pytest.mark.sanitize
+def test_a_cta_takes_more_tiles_than_it_has_buffers():
+    """A row has a part for each of 132 SMs, so the tokens are not split."""
+    op, arguments = make_call("post_pre", GPU, (83,), 1, 132 * 64 - 1, torch.bfloat16)
+    check(op, arguments)
+
+
+@pytest.mark.gpu
+@emulate
+def test_streams_that_the_collapse_skips_may_hold_anything():
+    _, arguments = make_call("collapse", GPU)
+    residual, gain = arguments["residual"], arguments["norm_weight"]
+    residual[:, 1:] = torch.nan
+    grad = torch.randn_like(residual[:, 0])
+    got, expected = (
+        differentiate(
+            module.collapse,
+            {"residual": residual, "pre_mix": "first", "norm_weight": gain},
+            [grad],
+            ["residual", "norm_weight"],
+        )
+        for module in (mhc, reference)
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@emulate
 @pytest.mark.parametrize("form", ["post_pre", "head"])
 @pytest.mark.parametrize(
     "config",

@@ -3,7 +3,7 @@
 //
 // A CTA owns a few columns of every stream, and tiles of 16 tokens stream past. So the weights'
 // gradients, which are sums over tokens, stay in its registers. Every warp takes two roles in turn:
-// one token in the elementwise step, and some columns of all 16 on the tensor cores. While the
+// two tokens in the elementwise step, and some columns of all 16 on the tensor cores. While the
 // first has tile t, the second finishes tile t - 1 and prepares tile t + 1, so one barrier a tile
 // is enough.
 #pragma once
@@ -29,25 +29,23 @@ __global__ __launch_bounds__(kColumnThreads, Cta::kCtasPerSm) void columns_kerne
   elementwise.start();
   if (cta.has(kFlat)) products.load_weights();
 
-  // Warps w and w + 4 share a scheduler. They take the roles in opposite orders, so that one's
-  // arithmetic fills the other's waits for the tensor cores and for shared memory.
-  const int elementwise_turn = __shfl_sync(kFullMask, threadIdx.x / (kColumnThreads / 2), 0);
   const int tiles = cta.count_tiles();
-#pragma unroll 1
-  for (int tile = -1; tile <= tiles; ++tile) {
+  const auto meet_before = [&](int tile) {
     ptx::cp_async_wait<0>();
-    __syncthreads();
+    ptx::named_barrier_sync(kColumnThreads);
     if (tile + 2 < tiles) cta.request_terms(tile + 2);
     prefetcher.prefetch_next();
+  };
+  // Warps w and w + 4 share a scheduler. They meet the others at opposite points of the loop, so
+  // one's arithmetic fills the other's waits for the tensor cores.
+  const int lead = __shfl_sync(kFullMask, threadIdx.x / (kColumnThreads / 2), 0);
 #pragma unroll 1
-    for (int turn = 0; turn < 2; ++turn) {
-      if (turn == elementwise_turn) {
-        if (tile >= 0 && tile < tiles) elementwise.run(tile);
-      } else {
-        if (cta.has(kFn) && tile >= 1) products.add_fn_grad(tile - 1);
-        if (cta.has(kFlat) && tile + 1 < tiles) products.make_flat_grad(tile + 1);
-      }
-    }
+  for (int tile = -1 - lead; tile + lead <= tiles; ++tile) {
+    if (!lead) meet_before(tile);
+    if (unsigned(tile) < tiles) elementwise.run(tile);
+    if (lead) meet_before(tile + 1);
+    if (cta.has(kFn) && tile + lead >= 1) products.add_fn_grad(tile + lead - 1);
+    if (cta.has(kFlat) && tile + lead + 1 < tiles) products.make_flat_grad(tile + lead + 1);
   }
 
   if (cta.has(kFn)) products.store_fn_grad();

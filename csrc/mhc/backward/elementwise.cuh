@@ -16,6 +16,7 @@ class Elementwise : Cta {
   using T = typename Cta::T;
   using Terms = typename Cta::Terms;
   using Accessor = TileAccessor<typename Cta::Layout>;
+  using Vector = typename Accessor::Vector;
   using Values = Floats<kWidth>;
   using Sources = std::array<Values, 1 + kStreams>;
   using Streams = std::array<Values, kStreams>;
@@ -92,12 +93,16 @@ class Elementwise : Cta {
 
   // Outside the tensors the activations are zeros.
   SLOTMAP_DEVICE void request(int tile) {
-    residual_ = given_ = {}, x_ = output_grad_ = {};
-    if (tile >= own_tiles_) return;
+    if (tile >= own_tiles_) [[unlikely]] {
+      residual_ = given_ = {}, x_ = output_grad_ = {};
+      return;
+    }
     residual_ = accessor_.read_residual();
-    if (has(kPost)) x_ = accessor_.read_row(p.x, p.x_dtype);
-    if (p.grads.new_residual) given_ = accessor_.read_streams(p.grads.new_residual);
-    if (has(kCollapse)) output_grad_ = accessor_.read_row(p.grads.layer_input, p.layer_input_dtype);
+    x_ = has(kPost) ? accessor_.read_row(p.x, p.x_dtype) : Vector{};
+    given_ = p.grads.new_residual ? accessor_.read_streams(p.grads.new_residual)
+                                  : typename Accessor::Streams{};
+    output_grad_ =
+        has(kCollapse) ? accessor_.read_row(p.grads.layer_input, p.layer_input_dtype) : Vector{};
   }
 
   // The forward pass saves neither the new residual nor the collapse, since the backward pass reads
@@ -188,9 +193,10 @@ class Elementwise : Cta {
 
     constexpr int kEntries = (1 + kStreams) * kStreams;
     const auto sums = scatter_lane_sums<kStreams, kTokenLanes>(mix_grads);
-    const uint64_t line = uint64_t{blockIdx.x} * p.num_tiles + Cta::batch_tile(tile);
+    const unsigned line = Cta::batch_tile(tile) + blockIdx.x * p.num_tiles;
     float* const to =
-        p.partials.mixes + line * (kColumnTileTokens * kEntries) + (row() * kEntries + lane());
+        ptx::opaque(p.partials.mixes + uint64_t{line} * (kColumnTileTokens * kEntries) +
+                    (row() * kEntries + lane()));
 #pragma unroll
     for (int k = 0; k < sums.size(); ++k) {
       if (p.partials.mixes && k * kTokenLanes + lane() < kEntries) to[k * kTokenLanes] = sums[k];
@@ -201,7 +207,7 @@ class Elementwise : Cta {
   const int own_tiles_;  // in which this lane has a token and columns
   Accessor accessor_;
   typename Accessor::Streams residual_, given_;
-  typename Accessor::Vector x_, output_grad_;
+  Vector x_, output_grad_;
 };
 
 }  // namespace slotmap::mhc::backward

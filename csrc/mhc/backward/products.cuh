@@ -43,33 +43,34 @@ class Products : Cta {
     });
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      weights_[k / kBlocks / 2][k / kBlocks % 2][k % kBlocks] = {peel_bf16(pairs[k]).words[0],
-                                                                 peel_bf16(pairs[k]).words[0]};
+      const uint32_t high = peel_bf16(pairs[k]).words[0], low = peel_bf16(pairs[k]).words[0];
+      weights_[k / kBlocks][k % kBlocks] = {high, has_low_halves() ? low : high};
     }
   }
 
   // An mma's K dimension is the two halves of a block's mixes. A second one, with the gradients'
-  // halves swapped, adds the cross terms.
+  // halves swapped, adds the cross terms. Weights of bf16 need none: they stand for both halves.
   SLOTMAP_DEVICE void make_flat_grad(int tile) const {
-    float sums[kFragments][2][4] = {};
+    float sums[2 * kFragments][4] = {};
+    const auto multiply = [&](int first_half) {
+      const auto& terms = this->terms(tile)[token_of(lane() % 16)];
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const auto& halves = this->terms(tile)[token_of(lane() % 16)].product_grads[block];
-      uint32_t grads[2][4];
-      ptx::load_matrices(grads[0], halves[lane() / 16]);
-      ptx::load_matrices(grads[1], halves[lane() / 16 ^ 1]);
+      for (int block = 0; block < kBlocks; ++block) {
+        uint32_t grads[4];
+        ptx::load_matrices(grads, terms.product_grads[block][lane() / 16 ^ first_half]);
 #pragma unroll
-      for (int k = 0; k < 2 * kFragments * 2; ++k) {
-        const int fragment = k / 2 % kFragments, side = k % 2;
-        ptx::mma_bf16(sums[fragment][side], grads[k / 2 / kFragments],
-                      weights_[fragment][side][block]);
+        for (int side = 0; side < 2 * kFragments; ++side) {
+          ptx::mma_bf16(sums[side], grads, weights_[side][block]);
+        }
       }
-    }
+    };
+    multiply(0);
+    if (has_low_halves()) multiply(1);
     __syncwarp();  // add_fn_grad() has read these Fragments
 #pragma unroll
     for (int k = 0; k < kFragments * 4; ++k) {
       const int fragment = k / 4, side = k / 2 % 2, half = k % 2;
-      const float* const pair = sums[fragment][side] + 2 * half;
+      const float* const pair = sums[k / 2] + 2 * half;
       store(own(tile, token_of(q()) + 8 * half, fragment).flat_grad + 8 * side + 2 * t(),
             narrow<float>(Floats<2>{pair[0], pair[1]}));
     }
@@ -120,6 +121,8 @@ class Products : Cta {
     return Cta::first_column() + first_fragment() % Cta::kStreamFragments * kFragmentColumns;
   }
 
+  SLOTMAP_DEVICE bool has_low_halves() const { return p.fn.dtype != DType::kBFloat16; }
+
   // The token in a row of d_flat's mma. With neighbours two apart, their stores cover all banks.
   static SLOTMAP_DEVICE int token_of(unsigned row) { return (row & 8) + row % 4 * 2 + row % 8 / 4; }
 
@@ -136,7 +139,7 @@ class Products : Cta {
     return index(mix) + stream() * p.hidden + first_column() + column;
   }
 
-  uint2 weights_[kFragments][2][kBlocks];
+  uint2 weights_[2 * kFragments][kBlocks];
   float fn_grad_[kFragments][kBlocks][4] = {};
 };
 
