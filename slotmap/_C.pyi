@@ -44,8 +44,10 @@ class MhcOp:
         out: Tensor | None,
         side_stream: object,
         saves_stats: bool,
+        fp8_out: tuple[Tensor, Tensor] | None,
         /,
     ) -> tuple[Any, ...] | None: ...
+    def quantize(self, layer_input: Tensor, fp8_out: tuple[Tensor, Tensor], /) -> bool: ...
     def check(self, arguments: tuple[Any, ...], config: bytes, /) -> None: ...
     def backward(
         self,

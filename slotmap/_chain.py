@@ -68,7 +68,7 @@ def _plain(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Ten
     return F.rms_norm(residual, x.shape[-1:], weights.gain, CONFIG.norm_eps), state
 
 
-def _post_pre(
+def run_post_pre(
     post_pre: Callable[..., mhc.PostPre], x: Tensor, state: State, weights: Weights
 ) -> tuple[Tensor, State]:
     pre_mix = "own" if state.pre_mix is None else state.pre_mix
@@ -80,18 +80,18 @@ def _post_pre(
 
 
 def _reference(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    return _post_pre(reference.post_pre, x, state, weights)
+    return run_post_pre(reference.post_pre, x, state, weights)
 
 
 def _fused(x: Tensor, state: State, weights: Weights, side: Stream) -> tuple[Tensor, State]:
-    return _post_pre(mhc.post_pre, x, state, weights)
+    return run_post_pre(mhc.post_pre, x, state, weights)
 
 
 def with_side_stream(
     x: Tensor, state: State, weights: Weights, side: Stream, out: Tensor | None = None
 ) -> tuple[Tensor, State]:
     post_pre = partial(mhc.post_pre, out=out, side_stream=side)
-    layer_input, state = _post_pre(post_pre, x, state, weights)
+    layer_input, state = run_post_pre(post_pre, x, state, weights)
     return layer_input, state._replace(unjoined=side)
 
 
@@ -194,7 +194,7 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def tabulate(rows: Sequence[Row]) -> Iterator[str]:
+def tabulate(rows: Sequence[Row], digits: int = 1) -> Iterator[str]:
     """A Markdown table, with a line for each model and form, and a column for each batch size."""
     lines: dict[tuple[str, str], dict[int, float]] = {}
     for row in rows:
@@ -202,7 +202,7 @@ def tabulate(rows: Sequence[Row]) -> Iterator[str]:
             lines.setdefault((f"{row['model']}, {row['hidden']}", form), {})[row["tokens"]] = us
     tokens = sorted({row["tokens"] for row in rows})
     table = [["Model, H", "Form", *map(str, tokens)]] + [
-        [*names, *(f"{times[t]:.1f}" if t in times else "" for t in tokens)]
+        [*names, *(f"{times[t]:.{digits}f}" if t in times else "" for t in tokens)]
         for names, times in lines.items()
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

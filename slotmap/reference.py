@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from slotmap.mhc._config import DEFAULT_CONFIG, Config, softmax_eps
-from slotmap.mhc._results import Coefficients, PostCollapse, PostPre, Pre
+from slotmap.mhc._results import Coefficients, Fp8Out, PostCollapse, PostPre, Pre
 
 __all__ = ["coefficients", "collapse", "head", "post", "post_collapse", "post_pre", "pre"]
 
@@ -70,6 +70,20 @@ def _stream_mean(residual: Tensor) -> Tensor:
     return _widen(residual).mean(-2).to(residual.dtype)
 
 
+def _quantize(layer_input: Tensor, fp8_out: Fp8Out) -> None:
+    """Fills `fp8_out`, whose scales' shape says how many columns share each.
+
+    A scale is `2 ** ceil(log2(max(amax / 448, 1e-10)))`, exactly, and 448 is e4m3's largest number.
+    """
+    values, scales = fp8_out
+    groups = _widen(layer_input.detach()).unflatten(-1, (scales.shape[-1], -1))
+    least = (groups.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-10)
+    mantissa = least.frexp().mantissa  # from 0.5 to under 1; log2 would round
+    scale = torch.where(mantissa == 0.5, least, least / mantissa)
+    values.copy_((groups / scale).flatten(-2))
+    scales.copy_(scale.squeeze(-1))
+
+
 def coefficients(
     residual: Tensor,
     fn: Tensor,
@@ -97,6 +111,7 @@ def collapse(
     *,
     norm_weight: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     if isinstance(pre_mix, Tensor):
@@ -108,7 +123,10 @@ def collapse(
     if norm_weight is not None:
         wide = _widen(collapsed)
         collapsed = (wide / _rms(wide, config.norm_eps) * norm_weight).to(residual.dtype)
-    return collapsed.to(layer_input_dtype or residual.dtype)
+    layer_input = collapsed.to(layer_input_dtype or residual.dtype)
+    if fp8_out is not None:
+        _quantize(layer_input, fp8_out)
+    return layer_input
 
 
 def post(x: Tensor, residual: Tensor, post_mix: Tensor, comb_mix: Tensor | None) -> Tensor:
@@ -130,6 +148,7 @@ def pre(
     norm_weight: Tensor | None = None,
     projection_input: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Pre:
     new = coefficients(residual, fn, scale, base, projection_input=projection_input, config=config)
@@ -140,6 +159,7 @@ def pre(
         pre_mix,
         norm_weight=norm_weight,
         layer_input_dtype=layer_input_dtype,
+        fp8_out=fp8_out,
         config=config,
     )
     return Pre(layer_input, *new)
@@ -158,6 +178,7 @@ def post_pre(
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostPre:
     residual = post(x, residual, post_mix, comb_mix)
@@ -169,6 +190,7 @@ def post_pre(
         pre_mix=pre_mix,
         norm_weight=norm_weight,
         layer_input_dtype=layer_input_dtype,
+        fp8_out=fp8_out,
         config=config,
     )
     return PostPre(residual, *rest, _stream_mean(residual) if stream_mean else None)
@@ -184,6 +206,7 @@ def post_collapse(
     norm_weight: Tensor | None = None,
     stream_mean: bool = False,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostCollapse:
     residual = post(x, residual, post_mix, comb_mix)
@@ -192,6 +215,7 @@ def post_collapse(
         pre_mix,
         norm_weight=norm_weight,
         layer_input_dtype=layer_input_dtype,
+        fp8_out=fp8_out,
         config=config,
     )
     return PostCollapse(residual, layer_input, _stream_mean(residual) if stream_mean else None)
@@ -205,6 +229,7 @@ def head(
     *,
     norm_weight: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     logits = _project(residual.flatten(-2), fn, config) * scale + base
@@ -214,6 +239,7 @@ def head(
         pre_mix,
         norm_weight=norm_weight,
         layer_input_dtype=layer_input_dtype,
+        fp8_out=fp8_out,
         config=config,
     )
 

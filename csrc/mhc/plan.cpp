@@ -8,6 +8,7 @@
 #include "mhc/backward/launch.h"
 #include "mhc/common/partition.h"
 #include "mhc/post_collapse/launch.h"
+#include "mhc/quantize/launch.h"
 #include "mhc/replay/launch.h"
 #include "mhc/sm90_fused/launch.h"
 #include "mhc/splitk/launch.h"
@@ -186,6 +187,7 @@ const Plan& choose_plan(const Params& params, const StreamGuard& on, bool has_si
 void load_kernels(int device_index) {
   const StreamGuard on(find_gpu(device_index), nullptr);
   post_collapse::load_kernels();
+  quantize::load_kernels();
   splitk::load_kernels(on);
   sm90_fused::load_kernels(on);
   backward::load_kernels(on);

@@ -15,8 +15,9 @@ namespace slotmap {
 constexpr int kWarpSize = 32;
 constexpr unsigned kFullMask = 0xffffffff;
 
-enum class DType : uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kOther };
+enum class DType : uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kE4M3, kE8M0, kOther };
 
+// Of the types up to kInt64. Kernels call this, and would pay for a further case.
 SLOTMAP_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kInt64 ? 8 : dtype <= DType::kFloat16 ? 2 : 4;
 }

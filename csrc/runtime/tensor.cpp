@@ -11,9 +11,15 @@ namespace slotmap {
 namespace {
 
 // In the order of DType.
-constexpr std::array kDTypeNames = {"bfloat16", "float16", "float32", "int32", "int64"};
-constexpr std::array<DLDataType, kDTypeNames.size()> kDLTypes = {
-    {{kDLBfloat, 16, 1}, {kDLFloat, 16, 1}, {kDLFloat, 32, 1}, {kDLInt, 32, 1}, {kDLInt, 64, 1}}};
+constexpr std::array kDTypeNames = {"bfloat16", "float16",       "float32",       "int32",
+                                    "int64",    "float8_e4m3fn", "float8_e8m0fnu"};
+constexpr std::array<DLDataType, kDTypeNames.size()> kDLTypes = {{{kDLBfloat, 16, 1},
+                                                                  {kDLFloat, 16, 1},
+                                                                  {kDLFloat, 32, 1},
+                                                                  {kDLInt, 32, 1},
+                                                                  {kDLInt, 64, 1},
+                                                                  {kDLFloat8_e4m3fn, 8, 1},
+                                                                  {kDLFloat8_e8m0fnu, 8, 1}}};
 
 constexpr const char* kNoMemory = "must have memory, got a tensor without any";
 
@@ -241,6 +247,15 @@ bool Tensor::is_contiguous() const {
     if (shape_[dim] != 1 && strides_[dim] != expected) return false;
   }
   return true;
+}
+
+std::optional<int64_t> Tensor::row_stride() const {
+  int64_t stride = 0, rows = 1;
+  for (int dim = rank() - 2; dim >= 0; rows *= shape_[dim--]) {
+    if (rows == 1) stride = strides_[dim];
+    if (shape_[dim] != 1 && strides_[dim] != rows * stride) return std::nullopt;
+  }
+  return stride;
 }
 
 bool Tensor::is_same_view(const Tensor& other) const {

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "runtime/common.h"
@@ -69,6 +70,8 @@ class Tensor {
   int64_t stride(int dim) const { return strides_[dim < 0 ? dim + rank() : dim]; }  // in elements
   int64_t numel() const;
   bool is_contiguous() const;
+  // Of the dimensions before the last, if they can be viewed as one. The tensor must not be empty.
+  std::optional<int64_t> row_stride() const;
   bool is_aligned(size_t bytes) const { return address() % bytes == 0; }
   bool is_copy() const { return is_copy_; }  // of the caller's tensor, made by input() or clone()
   bool is_same_view(const Tensor& other) const;

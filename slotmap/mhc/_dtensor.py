@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from slotmap.mhc._ops import OPS, WEIGHTS, Call
+from slotmap.mhc._out import Outs
 
 
 def is_among(*values: object) -> bool:
@@ -15,12 +16,12 @@ def is_among(*values: object) -> bool:
 
 
 def run_on_shards(
-    op: str, call: Call, out: Any, run: Callable[[tuple[Any, ...], Any], tuple[Any, ...]]
+    op: str, call: Call, outs: Outs, run: Callable[[tuple[Any, ...], Outs], tuple[Any, ...]]
 ) -> tuple[Any, ...]:
-    """`run` takes the op's arguments and `out`, as plain tensors."""
+    """`run` takes the op's arguments and `outs`, as plain tensors."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    tensors = {name: v for name, v in (call | {"out": out}).items() if isinstance(v, Tensor)}
+    tensors = {name: v for name, v in (call | outs).items() if isinstance(v, Tensor)}
     for name, tensor in tensors.items():
         if not isinstance(tensor, DTensor):
             got = type(tensor).__name__
@@ -58,6 +59,8 @@ def run_on_shards(
         return DTensor.from_local(result, mesh, placements, shape=shape, stride=tuple(strides))  # type: ignore[arg-type]
 
     local = call | {name: shard(name, tensor) for name, tensor in tensors.items()}
-    results = run(tuple(local[name] for name in OPS[op].arguments), local.get("out"))
+    results = run(
+        tuple(local[name] for name in OPS[op].arguments), {name: local[name] for name in outs}
+    )
     gathered = tuple(result if result is None else gather(result) for result in results)
-    return gathered if out is None else (out, *gathered[1:])
+    return (outs["out"], *gathered[1:]) if "out" in outs else gathered

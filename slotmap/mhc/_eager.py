@@ -9,6 +9,7 @@ from torch import Tensor
 from slotmap import _C, reference
 from slotmap.mhc._config import DEFAULT_CONFIG, Config, pack
 from slotmap.mhc._ops import OPS, Call
+from slotmap.mhc._results import Fp8Out
 
 
 def bind(extension: Any) -> dict[str, _C.MhcOp]:
@@ -32,13 +33,20 @@ def run_eager(
     out: Tensor | None = None,
     side_stream: Any = None,
     saves_stats: bool = False,
+    fp8_out: Fp8Out | None = None,
 ) -> tuple[Any, ...]:
     """Checks a call, and runs it on the kernels, or on the reference if it is on the CPU.
 
     Takes the op's arguments and returns its results, in the table's order; then any statistics.
     """
-    results = NATIVE[op].forward(arguments, pack(config), out, side_stream, saves_stats)
-    return results or _run_on_cpu(op, arguments, config, out, saves_stats)
+    results = NATIVE[op].forward(arguments, pack(config), out, side_stream, saves_stats, fp8_out)
+    return results or _run_on_cpu(op, arguments, config, out, saves_stats, fp8_out)
+
+
+def quantize(op: str, layer_input: Tensor, fp8_out: Fp8Out) -> None:
+    """Checks and fills the `fp8_out` of a call that ran without it."""
+    if not NATIVE[op].quantize(layer_input, fp8_out):
+        reference._quantize(layer_input, fp8_out)
 
 
 def run_posts(calls: list[tuple[tuple[Any, ...], Tensor]]) -> None:
@@ -73,7 +81,12 @@ def run_reference(op: str, call: Call) -> dict[str, Any]:
 
 @torch.no_grad()
 def _run_on_cpu(
-    op: str, arguments: tuple[Any, ...], config: Config, out: Tensor | None, saves_stats: bool
+    op: str,
+    arguments: tuple[Any, ...],
+    config: Config,
+    out: Tensor | None,
+    saves_stats: bool,
+    fp8_out: Fp8Out | None,
 ) -> tuple[Any, ...]:
     # Copies, since torch orders its sums by strides and alignment, and the bits must not vary.
     call: Call = {
@@ -89,6 +102,8 @@ def _run_on_cpu(
         with torch.autocast("cpu", enabled=False):
             stats = flat.float().square().sum(-1, keepdim=True), flat.float() @ call["fn"].float().T
         results["stats"] = torch.cat(stats, -1)
+    if fp8_out is not None:
+        reference._quantize(results["layer_input"], fp8_out)
     if out is not None:
         results["new_residual"] = out.copy_(results["new_residual"])
     return tuple(results.values())

@@ -6,7 +6,7 @@ from torch.cuda import Stream
 
 from slotmap.mhc._config import DEFAULT_CONFIG, Config
 from slotmap.mhc._dispatch import dispatch
-from slotmap.mhc._results import Coefficients, PostCollapse, PostPre, Pre
+from slotmap.mhc._results import Coefficients, Fp8Out, PostCollapse, PostPre, Pre
 
 
 def pre(
@@ -19,6 +19,7 @@ def pre(
     norm_weight: Tensor | None = None,
     projection_input: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     side_stream: Stream | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Pre:
@@ -30,6 +31,8 @@ def pre(
         norm_weight: `[H]`. If given, the layer input goes through an RMSNorm with this gain.
         projection_input: `[..., K]`, projected by an `fn` of K columns in place of the streams.
         layer_input_dtype: bf16 or fp16 rounds the layer input of an fp32 residual once more.
+        fp8_out: Takes a quantized copy of the layer input: values `[..., H]` of `float8_e4m3fn`,
+            and scales `[..., H / 128]` or `[..., H / 32]` of fp32 or `float8_e8m0fnu`.
         side_stream: Where the three mixes may be computed. Before you read them, or write to the
             residual or a weight, run `current.wait_stream(side_stream)`.
 
@@ -38,7 +41,7 @@ def pre(
         `pre_mix [..., n]`.
     """
     arguments = residual, fn, scale, base, pre_mix, norm_weight, projection_input, layer_input_dtype
-    return Pre._make(dispatch("pre", arguments, config, None, side_stream))
+    return Pre._make(dispatch("pre", arguments, config, None, side_stream, fp8_out))
 
 
 def post(
@@ -71,6 +74,7 @@ def post_pre(
     stream_mean: bool = False,
     layer_input_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    fp8_out: Fp8Out | None = None,
     side_stream: Stream | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostPre:
@@ -82,7 +86,7 @@ def post_pre(
     """
     options = pre_mix, norm_weight, stream_mean, layer_input_dtype
     arguments = x, residual, post_mix, comb_mix, fn, scale, base, *options
-    return PostPre._make(dispatch("post_pre", arguments, config, out, side_stream))
+    return PostPre._make(dispatch("post_pre", arguments, config, out, side_stream, fp8_out))
 
 
 def coefficients(
@@ -105,10 +109,12 @@ def collapse(
     *,
     norm_weight: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     """The layer input of `pre` alone, for a `pre_mix` that is a `[..., n]` tensor or "first"."""
-    return dispatch("collapse", (residual, pre_mix, norm_weight, layer_input_dtype), config)[0]
+    arguments = residual, pre_mix, norm_weight, layer_input_dtype
+    return dispatch("collapse", arguments, config, None, None, fp8_out)[0]
 
 
 def post_collapse(
@@ -122,6 +128,7 @@ def post_collapse(
     stream_mean: bool = False,
     layer_input_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> PostCollapse:
     """`post` followed by `collapse`: all that the next sublayer waits for when its mix is carried.
@@ -141,7 +148,7 @@ def post_collapse(
         stream_mean,
         layer_input_dtype,
     )
-    return PostCollapse._make(dispatch("post_collapse", arguments, config, out))
+    return PostCollapse._make(dispatch("post_collapse", arguments, config, out, None, fp8_out))
 
 
 def head(
@@ -152,10 +159,12 @@ def head(
     *,
     norm_weight: Tensor | None = None,
     layer_input_dtype: torch.dtype | None = None,
+    fp8_out: Fp8Out | None = None,
     config: Config = DEFAULT_CONFIG,
 ) -> Tensor:
     """The model's last collapse, `[..., H]`. `fn` is `[n, n * H]`, `scale` `[1]`, `base` `[n]`."""
-    return dispatch("head", (residual, fn, scale, base, norm_weight, layer_input_dtype), config)[0]
+    arguments = residual, fn, scale, base, norm_weight, layer_input_dtype
+    return dispatch("head", arguments, config, None, None, fp8_out)[0]
 
 
 def post_head(

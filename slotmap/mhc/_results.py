@@ -1,4 +1,4 @@
-"""The named tuples that the mHC functions return."""
+"""The named tuples that the mHC functions return, and the pair that they may fill."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -6,6 +6,8 @@ from torch import Tensor
 
 # None for a model without a comb. Its author knows that, and no one else should have to check.
 _Comb: TypeAlias = Tensor | Any
+
+Fp8Out: TypeAlias = tuple[Tensor, Tensor]  # the values and their scales
 
 
 class Coefficients(NamedTuple):

@@ -1,7 +1,7 @@
 """How a call is spelled for `torch.ops.slotmap.mhc_*`. Exported programs depend on all of it.
 
-An op takes its function's arguments, less `out` and `side_stream`, with two of them in types that a
-schema has: `pre_mix` as a tensor or a word, and `config` as its fields.
+An op takes its function's arguments, less `out`, `fp8_out` and `side_stream`, with two of them in
+types that a schema has: `pre_mix` as a tensor or a word, and `config` as its fields.
 """
 
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.mhc import chain as benchmark
-from benchmarks.mhc import sglang_peer, vllm_peer
+from benchmarks.mhc import fp8, sglang_peer, vllm_peer
 from benchmarks.mhc.forms import FORMS, suiting
 from slotmap import _chain, reference
 from slotmap._chain import Chain, Form, Model
@@ -47,6 +47,17 @@ def test_a_form_on_a_side_stream_joins_and_keeps_the_bits(model, form, graphs, d
     got = graphs.capture(lambda: chain.run(FORMS[form].boundary, *inputs))
     assert len(graphs.forks) == _chain.SUBLAYERS
     assert torch.equal(got, chain.run(FORMS["fused"].boundary, *inputs))
+
+
+@each_model
+def test_the_fp8_table_has_only_what_the_copy_adds(model, measure, monkeypatch):
+    groups, quantize = [], reference._quantize
+    monkeypatch.setattr(
+        reference, "_quantize", lambda x, pair: (groups.append(pair[1].shape[1]), quantize(x, pair))
+    )
+    row = fp8.measure(Chain(model, "cpu"), 9)
+    assert list(row.values())[3:] == [0, 0, 3, 0]
+    assert groups == [4 if model is V41 else 1] * 2 * _chain.SUBLAYERS
 
 
 @pytest.mark.parametrize(("form", "residuals"), [("side", _chain.SUBLAYERS), ("in_place", 1)])

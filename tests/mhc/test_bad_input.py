@@ -247,4 +247,4 @@ def test_a_native_object_that_was_never_initialized_is_refused_every_time():
     op = _C.MhcOp.__new__(_C.MhcOp)
     for _ in range(2):
         with pytest.raises(TypeError, match="the object is not initialized"):
-            op.forward((), b"", None, None, False)
+            op.forward((), b"", None, None, False, None)

@@ -6,6 +6,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from slotmap import mhc
 from tests.mhc.calls import FORMS, make_call, need_gradients, tensors_of
+from tests.mhc.test_fp8 import assert_is_copy
 from tests.support.gloo import run_on_two_processes
 
 WEIGHTS = ("fn", "scale", "base", "norm_weight")
@@ -45,6 +46,14 @@ def check_out(mesh):
     torch.testing.assert_close(sharded["residual"].full_tensor(), mhc.post(**arguments))
 
 
+def check_fp8_out(mesh):
+    _, arguments = make_call("pre", "cpu")
+    pair = torch.zeros(5, 32).to(torch.float8_e4m3fn), torch.zeros(5, 1)
+    shards = tuple(distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for t in pair)
+    result = mhc.pre(**distribute(arguments, mesh, Shard(0)), fp8_out=shards)
+    assert_is_copy([shard.to_local() for shard in shards], result.layer_input.to_local())
+
+
 def check_refusals(mesh):
     _, arguments = make_call("post_pre", "cpu")
     sharded = distribute(arguments, mesh, Shard(0))
@@ -60,7 +69,7 @@ def check_refusals(mesh):
 
 
 def check_all(mesh):
-    for check in (check_results_and_gradients, check_out, check_refusals):
+    for check in (check_results_and_gradients, check_out, check_fp8_out, check_refusals):
         check(mesh)
 
 

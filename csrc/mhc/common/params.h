@@ -18,7 +18,7 @@ constexpr int kMaxStreams = 8;
 constexpr int kTunedStreams = 4;  // what every published model has
 constexpr int kMaxHidden = 65536;
 constexpr int kMaxMixes = kMaxStreams * (kMaxStreams + 2);
-constexpr int kAlignment = 16;  // of every pointer below but `scale` and `base`, in bytes
+constexpr int kAlignment = 16;  // of every pointer below but `scale`, `base` and `scales`, in bytes
 
 // A token's statistics are its sum of squares, then its product with each row of `fn`.
 constexpr int kSquaresStat = 0;
@@ -101,6 +101,18 @@ struct Tensors {
 
 #undef SLOTMAP_FIELD
 
+// The FP8 copy of the layer input, which common/outputs.cuh defines. It has no row above, since the
+// caller brings it, with strides and dtypes of its own, and it has no gradient.
+struct Fp8Out {
+  static constexpr int kSmallGroup = 32, kLargeGroup = 128;
+
+  uint8_t* values;                     // [t, H] of e4m3; null if the call has no copy
+  uint8_t* scales;                     // [t, H / group]
+  int64_t token_stride, group_stride;  // of `scales`, in bytes
+  int group;                           // the columns that share a scale
+  DType scale_dtype;                   // fp32 or e8m0
+};
+
 // One call.
 struct Params : Tensors {
   int64_t num_tokens;
@@ -114,6 +126,7 @@ struct Params : Tensors {
   bool residual_stays_in_l2;  // see tuning.h
   Collapse collapse;
   Config config;
+  Fp8Out fp8;
 
   SLOTMAP_HOST_DEVICE bool makes_post() const { return num_mixes > num_streams; }
   SLOTMAP_HOST_DEVICE bool makes_comb() const { return num_mixes > 2 * num_streams; }
@@ -161,6 +174,7 @@ struct Params : Tensors {
     SLOTMAP_MHC_TENSORS(SLOTMAP_SKIP)
 #undef SLOTMAP_SKIP
     if (is_broadcast) pass.residual = skip_tokens(residual, "residual", "tH", first);
+    if (fp8.values) pass.fp8.values += first * hidden, pass.fp8.scales += first * fp8.token_stride;
     return pass;
   }
 

@@ -36,6 +36,10 @@ SLOTMAP_HOST_DEVICE constexpr int k_tiles_per_slice(int hidden) {
   return std::max(((hidden - 1) / kKTileColumns >> log2_slices(hidden)) + 1, +kMinSliceKTiles);
 }
 
+constexpr bool has_full_slices(int hidden) {
+  return hidden == count_slices(hidden) * k_tiles_per_slice(hidden) * kKTileColumns;
+}
+
 // Whether the call has a projection into whose kernels post and the collapse can be fused: four
 // streams, an H up to 8,192 that 64 divides, and no projection_input.
 inline bool is_fusable(const Params& params) {

@@ -28,6 +28,15 @@ SLOTMAP_DEVICE float lane_sum(float value) {
   return value;
 }
 
+template <int kLanes>
+SLOTMAP_DEVICE float lane_max(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kFullMask, value, step));
+  }
+  return value;
+}
+
 // So that pairwise_sum() can take several sums at once.
 SLOTMAP_DEVICE float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 SLOTMAP_DEVICE float4 operator+(float4 a, float4 b) {

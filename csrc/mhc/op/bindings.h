@@ -13,6 +13,7 @@ inline void define_names(py::module_& module) {
   FastClass<Op> op(module, "MhcOp");
   op.def(py::init<std::string, std::vector<std::string>, std::vector<std::string>>())
       .def("check", &Op::check)
+      .def("quantize", &Op::quantize)
       .def("backward", &Op::backward)
       .def("replay", &Op::replay);
   FastMethod<&Op::forward>::define(op, "forward");

@@ -2,9 +2,11 @@
 #include <optional>
 #include <utility>
 
+#include "mhc/op/fp8_out.h"
 #include "mhc/op/op.h"
 #include "mhc/op/side_stream.h"
 #include "mhc/plan.h"
+#include "mhc/quantize/launch.h"
 #include "runtime/gil.h"
 #include "runtime/streams.h"
 
@@ -99,12 +101,16 @@ void check_out(const std::string& op, py::handle out, py::handle new_residual) {
 }
 
 py::object Op::forward(py::handle arguments, py::handle config, py::handle out_object,
-                       py::handle side_stream, py::handle saves_stats) {
+                       py::handle side_stream, py::handle saves_stats, py::handle fp8_out) {
   Call call(*this, arguments, config);
   auto& tensors = call.tensors;
   const Device device = tensors["residual"].device();
   const Tensor out =
       out_object.is_none() ? Tensor() : read_out(name_.c_str(), out_object, tensors["residual"]);
+  std::optional<Fp8Target> fp8;
+  if (!fp8_out.is_none()) {
+    fp8.emplace(name_.c_str(), fp8_out, call.shape_of("layer_input"), device, out);
+  }
   if (!device.is_cuda()) return py::none();
   const StreamGuard on = current_stream(device);
   std::optional<StreamGuard> side;
@@ -117,15 +123,19 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
 
   const bool writes_out = out && can_write_directly(out, tensors);
   if (writes_out) tensors["new_residual"] = out;
+  if (fp8 && call.params.num_tokens > 0) call.params.fp8 = fp8->bind(tensors);
   const bool has_stats = call.makes["stats"] = saves_stats.ptr() == Py_True;
   call.make_results();
 
-  // The copy to `out` may overwrite what a side stream still reads, so it gets no work then.
+  // A copy to `out` or `fp8_out` may overwrite what a side stream still reads, so it gets no work
+  // then.
   const bool copies = out && !writes_out;
-  const bool may_fork = side && side->handle() != on.handle() && !copies;
+  const bool may_fork =
+      side && side->handle() != on.handle() && !copies && !(fp8 && fp8->has_stand_in());
   const bool has_forked = launch(call, on, may_fork ? &*side : nullptr, side_stream);
   if (copies) out.copy_from(std::exchange(tensors["new_residual"], out));
   if (out) mark_written(py::make_tuple(out_object));
+  if (fp8) fp8->finish();
   // A graph that is being captured may only join a stream that it has forked.
   if (side && !has_forked && on.is_capturing()) fork(on, *side);
 
@@ -134,6 +144,30 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
     results[i] = tensors[i < results_.size() ? results_[i] : "stats"].object();
   }
   return results;
+}
+
+bool Op::quantize(py::handle layer_input_object, py::handle fp8_out) const {
+  Tensor layer_input = Tensor::input(name_.c_str(), "layer_input", layer_input_object);
+  layer_input.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  if (layer_input.rank() == 0 || layer_input.size(-1) > kMaxHidden) {
+    layer_input.fail("must have up to ", kMaxHidden, " columns, got shape ", layer_input.shape());
+  }
+  Fp8Target fp8(name_.c_str(), fp8_out, layer_input.shape(), layer_input.device(), /*out=*/{});
+  if (!layer_input.device().is_cuda()) return false;
+  if (layer_input.numel() > 0) {
+    const StreamGuard on = current_stream(layer_input.device());
+    layer_input.pack(kAlignment);
+    Params params{};
+    params.layer_input = layer_input.data();
+    params.layer_input_dtype = layer_input.dtype();
+    params.hidden = layer_input.size(-1);
+    params.num_tokens = layer_input.numel() / params.hidden;
+    params.fp8 = fp8.bind({&layer_input, 1});
+    const WithoutGil unlocked;
+    quantize::launch(params, on);
+  }
+  fp8.finish();
+  return true;
 }
 
 }  // namespace slotmap::mhc

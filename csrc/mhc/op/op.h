@@ -25,7 +25,11 @@ class Op {
   // forward.cpp. Returns the results, with None for those not made, and then the statistics if
   // they are asked for. CPU tensors are only checked, and the result is None.
   py::object forward(py::handle arguments, py::handle config, py::handle out,
-                     py::handle side_stream, py::handle saves_stats);
+                     py::handle side_stream, py::handle saves_stats, py::handle fp8_out);
+
+  // Fills `fp8_out` from a layer input that was made without it. CPU tensors are only checked, and
+  // the result is false.
+  bool quantize(py::handle layer_input, py::handle fp8_out) const;
 
   // Refuses what forward() would refuse of these arguments, and runs nothing.
   void check(py::handle arguments, py::handle config) const;
@@ -56,6 +60,7 @@ class Call {
   Tensor read(Id id, py::handle object) const;
   // Allocates those that have no tensor yet.
   void make_results();
+  Shape shape_of(Id id) const;
 
   // Points `params` at the tensors. A residual that is expanded over its streams may stay one row.
   void bind(bool may_broadcast);
@@ -74,7 +79,6 @@ class Call {
   Collapse choose_collapse(py::handle pre_mix) const;
   Tensor read_any_shape(Id id, py::handle object) const;
   DType dtype_of(Id id) const;  // of any but a weight
-  Shape shape_of(Id id) const;
 
   const char* op_;
   Shape tokens_;

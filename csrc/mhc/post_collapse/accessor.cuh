@@ -7,8 +7,9 @@ namespace slotmap::mhc::post_collapse {
 
 // A bit mask of what a kernel does. It is a template argument, since a run-time branch would keep
 // the loads on its two sides from being in flight together. Such a kernel takes four streams, in
-// rows of whole vectors. With kAnyWork, a kernel reads the mask and n from its parameters.
-enum Work { kPost = 1, kCollapse = 2, kNorm = 4 };
+// rows of whole vectors. With kAnyWork, a kernel reads the mask and n from its parameters, and
+// makes no FP8 copy. kFp8 promises that no warp lies across the end of a part.
+enum Work { kPost = 1, kCollapse = 2, kNorm = 4, kFp8 = 8 };
 constexpr int kAnyWork = 0;
 
 struct KernelParams : Params {
@@ -166,6 +167,10 @@ class TileAccessor {
   SLOTMAP_DEVICE void store_layer_input(const Vector& values) const {
     const LayerInput<T> out(p_, in_row_ + column_);
     out.template store<kVectorized>(values, 0, part_size() - column_);
+    if constexpr (kWork & kFp8) {
+      with_fp8_copy(p_, token_, begin_ + column_,
+                    [&](const auto& copy) { copy.store_adjacent(values); });
+    }
   }
 
   SLOTMAP_DEVICE T* layer_input() const { return in_row(p_.layer_input); }

@@ -4,6 +4,7 @@
 
 #include "mhc/post_collapse/kernels.cuh"
 #include "mhc/post_collapse/launch.h"
+#include "mhc/quantize/launch.h"
 #include "runtime/launch.h"
 #include "runtime/streams.h"
 
@@ -16,20 +17,27 @@ constexpr int kMaxHeldBytes =
 using Kernel = void (*)(KernelParams);
 
 struct Kernels {
-  std::array<Kernel, (kPost | kCollapse | kNorm) + 1> vector, loop;  // by the Work mask
-  std::array<Kernel, 3> generic, generic_scalar;                     // for up to 2, 4 and 8 streams
+  std::array<Kernel, (kPost | kCollapse | kNorm | kFp8) + 1> vector, loop;  // by the Work mask
+  std::array<Kernel, 3> generic, generic_scalar;  // for up to 2, 4 and 8 streams
 };
+
+template <class T, int kWork>
+void add_collapses(Kernels& kernels) {
+  kernels.vector[kWork] = vector_kernel<T, kWork>;
+  kernels.vector[kWork | kNorm] = vector_norm_kernel<T, kWork | kNorm>;
+  kernels.loop[kWork | kNorm] = loop_kernel<T, kWork | kNorm>;
+}
 
 template <class T>
 Kernels list_kernels() {
   Kernels kernels{};
   kernels.vector[kPost] = vector_kernel<T, kPost>;
-  kernels.vector[kCollapse] = vector_kernel<T, kCollapse>;
-  kernels.vector[kCollapse | kNorm] = vector_norm_kernel<T, kCollapse | kNorm>;
-  kernels.vector[kPost | kCollapse] = vector_kernel<T, kPost | kCollapse>;
-  kernels.vector[kPost | kCollapse | kNorm] = vector_norm_kernel<T, kPost | kCollapse | kNorm>;
-  kernels.loop[kCollapse | kNorm] = loop_kernel<T, kCollapse | kNorm>;
-  kernels.loop[kPost | kCollapse | kNorm] = loop_kernel<T, kPost | kCollapse | kNorm>;
+  add_collapses<T, kCollapse>(kernels);
+  add_collapses<T, kPost | kCollapse>(kernels);
+  if constexpr (std::is_same_v<T, bf16>) {
+    add_collapses<T, kCollapse | kFp8>(kernels);
+    add_collapses<T, kPost | kCollapse | kFp8>(kernels);
+  }
   kernels.generic = {generic_kernel<T, 2, true>, generic_kernel<T, 4, true>,
                      generic_kernel<T, 8, true>};
   kernels.generic_scalar = {generic_kernel<T, 2, false>, generic_kernel<T, 4, false>,
@@ -137,6 +145,22 @@ Choice choose_kernel(const KernelParams& p, const StreamGuard& on) {
   return can_hold ? choice : choose_generic(kernels, p, gpu);
 }
 
+// The variant of the chosen kernel that also makes the FP8 copy, or null.
+Kernel find_fp8_variant(const Choice& choice, const KernelParams& p) {
+  const Kernels& kernels = kKernels[static_cast<int>(p.dtype)];
+  const auto has_whole_warps = [&](int thread_columns) {
+    const int warp_columns = kWarpSize * thread_columns;
+    return p.hidden % warp_columns == 0 && choice.part_columns % warp_columns == 0;
+  };
+  if (choice.kernel == kernels.vector[p.work] && has_whole_warps(kVectorColumns)) {
+    return kernels.vector[p.work | kFp8];
+  }
+  if (choice.kernel == kernels.loop[p.work] && has_whole_warps(kLoopColumns)) {
+    return kernels.loop[p.work | kFp8];
+  }
+  return nullptr;
+}
+
 bool gains_from_prefetch(const KernelParams& p) {
   return p.num_tokens * p.hidden * size_of(p.dtype) <= tuning::kSmallBatchPrefetchBytes ||
          !p.evicts_first;
@@ -163,6 +187,8 @@ void launch(const Params& params, const StreamGuard& on) {
   p.holds_in_shared = choice.held_bytes > 0;
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   p.prefetches = gains_from_prefetch(p);
+  const bool has_fp8 = p.fp8.values && (p.work & kCollapse);
+  const Kernel with_fp8 = has_fp8 ? find_fp8_variant(choice, p) : nullptr;
 
   constexpr int64_t kMaxGridRows = 65535;
   for (p.first_token = 0; p.first_token < p.num_tokens; p.first_token += kMaxGridRows) {
@@ -171,8 +197,9 @@ void launch(const Params& params, const StreamGuard& on) {
         .block = dim3(choice.threads),
         .shared_bytes = size_t(choice.held_bytes),
         .cluster = dim3(choice.cluster)};
-    slotmap::launch(choice.kernel, shape, on, p);
+    slotmap::launch(with_fp8 ? with_fp8 : choice.kernel, shape, on, p);
   }
+  if (has_fp8 && !with_fp8) quantize::launch(params, on);
 }
 
 }  // namespace slotmap::mhc::post_collapse

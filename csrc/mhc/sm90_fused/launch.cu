@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "mhc/quantize/launch.h"
 #include "mhc/sm90_fused/coefficient_warp.cuh"
 #include "mhc/sm90_fused/launch.h"
 #include "mhc/sm90_fused/mma_warps.cuh"
@@ -88,12 +89,20 @@ Variant variant_for() {
   return {fused_kernel<Cta>, sizeof(typename Cta::Shared)};
 }
 
-// For bf16, for bf16 in full slices, and for fp32.
+enum Kind { kBf16, kFullBf16, kFullBf16WithFp8, kFp32, kNumKinds };
+
+// Only the widths of the models that are served in FP8 have a kernel that makes the copy: H = 4096,
+// 5120 and 7168.
 template <int kSliceKTiles, int kSlices = 1>
-std::array<Variant, 3> variants() {
-  return {variant_for<CtaOf<bf16, kSliceKTiles, false, kSlices>>(),
-          variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices>>(),
-          variant_for<CtaOf<float, kSliceKTiles, false, kSlices>>()};
+std::array<Variant, kNumKinds> variants() {
+  std::array<Variant, kNumKinds> by_kind{};
+  by_kind[kBf16] = variant_for<CtaOf<bf16, kSliceKTiles, false, kSlices>>();
+  by_kind[kFullBf16] = variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices>>();
+  if constexpr (kSliceKTiles == 4 || kSliceKTiles == 5 || kSliceKTiles == 7) {
+    by_kind[kFullBf16WithFp8] = variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices, true>>();
+  }
+  by_kind[kFp32] = variant_for<CtaOf<float, kSliceKTiles, false, kSlices>>();
+  return by_kind;
 }
 
 // By the K tiles in a slice, from the fewest up, and then the same for pairs of slices.
@@ -118,6 +127,7 @@ using BySize = std::array<int, kMaxSlices + 1>;
 BySize configure(const StreamGuard& on) {
   for (const auto& by_kind : kVariants) {
     for (const Variant& variant : by_kind) {
+      if (!variant.kernel) continue;
       check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(variant.kernel),
                                       cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                  "allowing clusters of 16");
@@ -130,7 +140,7 @@ BySize configure(const StreamGuard& on) {
       }
     }
   }
-  const Variant& any = kVariants[0][0];
+  const Variant& any = kVariants[0][kBf16];
   const void* const kernel = reinterpret_cast<const void*>(any.kernel);
   const int largest = max_cluster_size(kernel, any.shape(kMaxSlices, 1), on);
   BySize clusters{};
@@ -191,13 +201,17 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   const int k_tiles = k_tiles_per_slice(params.hidden);
   const bool is_full = params.hidden == kMaxSlices * k_tiles * kKTileColumns;
   const int row = k_tiles - kMinSliceKTiles + (slices_per_cta(params) - 1) * kUnpairedVariants;
-  const Variant& variant = kVariants[row][params.dtype == DType::kFloat32 ? 2 : is_full];
+  const Kind kind = params.dtype == DType::kFloat32 ? kFp32 : is_full ? kFullBf16 : kBf16;
+  const bool fuses_fp8 =
+      p.fp8.values && kind == kFullBf16 && kVariants[row][kFullBf16WithFp8].kernel;
+  const Variant& variant = kVariants[row][fuses_fp8 ? kFullBf16WithFp8 : kind];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));
   const int clusters = count_token_splits(tiles, max_clusters);
   p.rounds = tiles / clusters;
   p.extra_tiles = tiles % clusters;
   slotmap::launch(variant.kernel, variant.shape(cluster_size(params), clusters), on, p);
+  if (p.fp8.values && !fuses_fp8) quantize::launch(params, on);
 }
 
 }  // namespace slotmap::mhc::sm90_fused

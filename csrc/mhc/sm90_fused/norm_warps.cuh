@@ -1,6 +1,6 @@
 // The norm warps: once every CTA's sum of squares is in, they apply the RMSNorm, store the layer
-// input and release the stage. Eight lanes own one token of each tile, and a lane 8 columns of each
-// of its K tiles.
+// input and any FP8 copy, and release the stage. Eight lanes own one token of each tile, and a lane
+// 8 columns of each of its K tiles.
 #pragma once
 
 #include "mhc/common/outputs.cuh"
@@ -31,6 +31,45 @@ SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
   ptx::named_barrier_sync<kNormBarrier>(kNormWarps * kWarpSize);
 }
 
+// Gives `value` to this thread's twin in the other CTA of its pair, and returns the twin's.
+template <class Cta>
+SLOTMAP_DEVICE float swap_with_twin(const Cta& cta, int tile, int thread, float value) {
+  const PipelineState<kEdgeSlots> slot(tile);
+  EdgeSlot& edge = cta.shared.edges[slot.index];
+  ptx::st_async(value, cta.rank() ^ 1, &edge.amax[thread], edge.ready);
+  edge.ready.arrive(sizeof value);
+  edge.ready.wait_for_cluster(slot.phase);
+  return edge.amax[thread];
+}
+
+// Stores a tile's layer input, layer_input(k_tile), and then its FP8 copy. The registers cannot
+// keep it until the groups' amax is known, so it takes the place of the collapse. Rows past the
+// batch take part, and store nothing.
+template <class Cta, class Normalized>
+SLOTMAP_DEVICE void store_with_fp8(const Cta& cta, int tile, unsigned thread,
+                                   Normalized layer_input) {
+  const unsigned row = thread / kNormLanes, column = thread % kNormLanes * kNormColumns;
+  const int token = cta.first_token(tile) + row;
+  const bool exists = cta.has_token(tile, row);
+  auto& held = cta.shared.spare[tile % cta.kStages];
+  const int offset = held[0].offset(row, column);
+
+  const LayerInput<typename Cta::T> out(cta.params, cta.element(token, column));
+  Floats<Cta::kKTiles> own;
+#pragma unroll
+  for (int k_tile = 0; k_tile < Cta::kKTiles; ++k_tile) {
+    const auto vector = layer_input(k_tile);
+    if (exists) out.store(vector, k_tile * kKTileColumns);
+    held[k_tile].write(offset, vector);
+    own[k_tile] = amax(vector);
+  }
+  with_fp8_copy(cta.params, token, cta.first_column() + column, [&](const auto& copy) {
+    copy.store_slice(
+        own, [&](int k_tile) { return held[k_tile].template read<kNormColumns>(offset); },
+        [&](auto value) { return swap_with_twin(cta, tile, thread, value); }, exists);
+  });
+}
+
 template <class Cta>
 SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
   const KernelParams& p = cta.params;
@@ -49,15 +88,18 @@ SLOTMAP_DEVICE void run_norm_warp(const Cta& cta) {
     const float squares = sum_of_slices(shared.norms[slot.index][row], cta.ctas(), lane);
     const float inverse =
         p.norm_weight.data ? inverse_rms(squares, cta.hidden(), p.config.norm_eps) : 1.f;
-    if (p.layer_input && cta.has_token(tile, row)) {
+    const auto layer_input = [&](int k_tile) {
+      const auto& held = shared.spare[stage][k_tile];
+      const auto gain = widen(load<kNormColumns>(shared.gain + k_tile * kKTileColumns + column));
+      return normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain);
+    };
+    if constexpr (Cta::kFp8) {
+      store_with_fp8(cta, tile, thread, layer_input);
+    } else if (p.layer_input && cta.has_token(tile, row)) {
       const LayerInput<typename Cta::T> out(p, cta.element(token, column));
 #pragma unroll 2  // more would spill
       for (int k_tile = 0; k_tile < Cta::kKTiles && cta.has_k_tile(k_tile); ++k_tile) {
-        const auto& held = shared.spare[stage][k_tile];
-        const auto gain = widen(load<kNormColumns>(shared.gain + k_tile * kKTileColumns + column));
-        out.store(
-            normalized(held.template read<kNormColumns>(held.offset(row, column)), inverse, gain),
-            k_tile * kKTileColumns);
+        out.store(layer_input(k_tile), k_tile * kKTileColumns);
       }
     }
     shared.empty[stage].arrive();

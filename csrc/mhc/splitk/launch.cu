@@ -2,6 +2,7 @@
 // the two GEMM kernels, and no other choice here changes a result's bits.
 #include <algorithm>
 
+#include "mhc/quantize/launch.h"
 #include "mhc/splitk/gemm.cuh"
 #include "mhc/splitk/generic_gemm.cuh"
 #include "mhc/splitk/reduce_collapse.cuh"
@@ -13,10 +14,11 @@ namespace slotmap::mhc::splitk {
 namespace {
 
 using Kernel = void (*)(GemmParams);
+using CollapseKernel = void (*)(CollapseParams);
 
 struct FusableVariant {
   Kernel kernel;
-  void (*collapse)(CollapseParams);
+  CollapseKernel collapse, collapse_fp8;  // the second is null but for bf16
   size_t stage_bytes;
   int max_stages;
 
@@ -32,8 +34,10 @@ template <class T, int kSteps>
 FusableVariant fusable_variant() {
   constexpr size_t kStageBytes = sizeof(Stage<T, kSteps>);
   static_assert(2 * sizeof(TileStats) + kShortPipeline * kStageBytes <= kSharedBytesOnAnyGpu);
-  return {gemm_kernel<T, kSteps>, reduce_collapse_kernel<T, kSteps>, kStageBytes,
-          GemmCta<T, kSteps>::kMaxStages};
+  CollapseKernel collapse_fp8 = nullptr;
+  if constexpr (std::is_same_v<T, bf16>) collapse_fp8 = reduce_collapse_kernel<T, kSteps, true>;
+  return {gemm_kernel<T, kSteps>, reduce_collapse_kernel<T, kSteps, false>, collapse_fp8,
+          kStageBytes, GemmCta<T, kSteps>::kMaxStages};
 }
 
 // By the K steps in a K split, from the fewest up.
@@ -86,7 +90,9 @@ void reserve_shared_memory(const Gpu& gpu) {
     for (const auto& by_steps : kFusableVariants) {
       for (const FusableVariant& variant : by_steps) {
         slotmap::load(variant.kernel, variant.shared_bytes(variant.most_stages(gpu)));
-        slotmap::load(variant.collapse, occupancy_limit_bytes(1, gpu));
+        for (const CollapseKernel kernel : {variant.collapse, variant.collapse_fp8}) {
+          if (kernel) slotmap::load(kernel, occupancy_limit_bytes(1, gpu));
+        }
       }
     }
     return true;
@@ -189,8 +195,11 @@ void launch_reduce_collapse(const Params& params, const Partials& partials, MixS
   p.stores_mixes = mixes != MixStore::kOnSideStream;
   p.reserves_scheduler = p.stores_mixes && ctas_per_sm == 1;
   if (!p.stores_mixes) p.stats = nullptr;
+  const FusableVariant& variant = variant_for(params);
+  const bool fuses_fp8 =
+      params.fp8.values && variant.collapse_fp8 && has_full_slices(params.hidden);
   slotmap::launch(
-      variant_for(params).collapse,
+      fuses_fp8 ? variant.collapse_fp8 : variant.collapse,
       {.grid = dim3(partials.num_tokens),
        .block = dim3(p.reserves_scheduler ? count_warps_with_gaps(collapse_warps) * kWarpSize
                                           : p.threads),
@@ -198,6 +207,7 @@ void launch_reduce_collapse(const Params& params, const Partials& partials, MixS
                            ? occupancy_limit_bytes(ctas_per_sm, on.gpu())
                            : 0},
       on, p);
+  if (params.fp8.values && !fuses_fp8) quantize::launch(params, on);
 }
 
 }  // namespace slotmap::mhc::splitk

@@ -5,7 +5,7 @@
 // half-warp owns a slice, and a lane one vector of each of its K tiles.
 //
 // The partial sums may lie in the layer input's memory, so nothing is stored there before
-// kSumsRead.
+// kSumsRead. With kFp8 the kernel also makes the FP8 copy, and every slice must be full.
 #pragma once
 
 #include "mhc/common/outputs.cuh"
@@ -45,7 +45,7 @@ SLOTMAP_DEVICE void make_mixes(const CollapseParams& p, int token, CollapseShare
   if (p.stores_mixes) coefficients.store_mixes(logits, token, is_live);
 }
 
-template <class T, int kKTiles>
+template <class T, int kKTiles, bool kFp8>
 class TokenCollapse {
  public:
   SLOTMAP_DEVICE TokenCollapse(const CollapseParams& params, int token, int slice,
@@ -91,6 +91,7 @@ class TokenCollapse {
       const LayerInput<T> out(p_, in_row(token_));
       if (has(k_tile)) out.store(collapsed[k_tile], k_tile * kKTileColumns);
     }
+    if constexpr (kFp8) store_fp8(collapsed);
     // Read again, since the registers cannot keep the streams this long.
 #pragma unroll 1
     for (int k_tile = 0; has_stream_outputs(p_) && k_tile < kKTiles; ++k_tile) {
@@ -106,7 +107,7 @@ class TokenCollapse {
   using Mix = Floats<kTunedStreams>;
 
   SLOTMAP_DEVICE bool has(int k_tile) const {
-    return first_column_ + k_tile * kKTileColumns < p_.hidden;
+    return kFp8 || first_column_ + k_tile * kKTileColumns < p_.hidden;
   }
 
   // This lane's first vector, in row `index` of a [rows, H] tensor.
@@ -154,6 +155,18 @@ class TokenCollapse {
     }
   }
 
+  // A warp's two slices are whole groups.
+  SLOTMAP_DEVICE void store_fp8(const Vectors& vectors) const {
+    Floats<kKTiles> own;
+#pragma unroll
+    for (int k_tile = 0; k_tile < kKTiles; ++k_tile) own[k_tile] = amax(vectors[k_tile]);
+    with_fp8_copy(p_, token_, first_column_, [&](const auto& copy) {
+      copy.store_slice(
+          own, [&](int k_tile) { return vectors[k_tile]; },
+          [](float value) { return __shfl_xor_sync(kFullMask, value, kKTileLanes); });
+    });
+  }
+
   const CollapseParams& p_;
   CollapseShared& shared_;
   const int token_, slice_, first_column_;
@@ -167,7 +180,7 @@ constexpr int collapse_registers(int k_tiles) {
   return words <= 32 ? 56 : words <= 48 ? 72 : words <= 80 ? 96 : 168;
 }
 
-template <class T, int kKTiles>
+template <class T, int kKTiles, bool kFp8>
 __global__ __maxnreg__(collapse_registers<T>(kKTiles)) void reduce_collapse_kernel(
     const __grid_constant__ CollapseParams p) {
   __shared__ CollapseShared shared;
@@ -177,7 +190,7 @@ __global__ __maxnreg__(collapse_registers<T>(kKTiles)) void reduce_collapse_kern
   if (p.reserves_scheduler && warp % kSchedulers == 0) return ptx::pdl_wait();
   const int rank = warp - 1 - (p.reserves_scheduler ? warp / kSchedulers : 0);
   const int slice = (rank * kWarpSize + threadIdx.x % kWarpSize) / kKTileLanes;
-  TokenCollapse<T, kKTiles>(p, token, slice, shared).run();
+  TokenCollapse<T, kKTiles, kFp8>(p, token, slice, shared).run();
 }
 
 }  // namespace slotmap::mhc::splitk

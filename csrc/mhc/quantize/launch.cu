@@ -1,0 +1,41 @@
+// Quantizes a layer input that is already in memory.
+//
+// Grid: the layer input's vectors of 8 columns, row after row. A thread owns one. A row is whole
+// groups, so no group lies in two warps.
+#include "mhc/common/outputs.cuh"
+#include "mhc/quantize/launch.h"
+#include "runtime/launch.h"
+
+namespace slotmap::mhc::quantize {
+namespace {
+
+constexpr int kThreads = 256, kColumns = 8;
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void quantize_kernel(const __grid_constant__ Params p) {
+  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kColumns;
+  const int64_t token = index / p.hidden;
+  const bool exists = token < p.num_tokens;
+  with_fp8_copy(p, token, index % p.hidden, [&](const auto& copy) {
+    ptx::pdl_wait_and_launch_dependents();
+    const T* const from = static_cast<const T*>(p.layer_input) + index;
+    copy.store_adjacent(load_up_to<kColumns, true>(from, exists), exists);
+  });
+}
+
+// By the DType.
+const std::array kKernels{quantize_kernel<bf16>, quantize_kernel<fp16>, quantize_kernel<float>};
+
+}  // namespace
+
+void load_kernels() {
+  for (const auto kernel : kKernels) slotmap::load(kernel);
+}
+
+void launch(const Params& params, const StreamGuard& on) {
+  const int64_t ctas = ceil_div<int64_t>(params.num_tokens * params.hidden, kThreads * kColumns);
+  slotmap::launch(kKernels[static_cast<int>(params.layer_input_dtype)],
+                  {.grid = dim3(ctas), .block = kThreads}, on, params);
+}
+
+}  // namespace slotmap::mhc::quantize
