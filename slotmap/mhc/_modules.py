@@ -84,10 +84,10 @@ class _Mixer(nn.Module):
         """Returns `residual`, `post_mix`, `comb_mix` and `pre_mix`, as the functions take them."""
         is_carried = self.pre_mix == "carried"
         if len(streams) == (1 if x is None else 3) + is_carried:
-            residual, pre_mix = streams[0], streams[-1] if is_carried else "own"
+            residual, pre_mix = streams[0], _widen(streams[-1]) if is_carried else "own"
             post_mix, comb_mix = (None, None) if x is None else streams[1:3]
-            if isinstance(residual, Tensor) and isinstance(pre_mix, Tensor) == is_carried:
-                return residual, _widen(post_mix), self._restore(comb_mix), _widen(pre_mix)
+            if isinstance(residual, Tensor) and (not is_carried or isinstance(pre_mix, Tensor)):
+                return residual, _widen(post_mix), self._restore(comb_mix), pre_mix
         names = "residual" + ", post_mix, comb_mix" * (x is not None) + ", pre_mix" * is_carried
         raise TypeError(
             f"mhc.{type(self).__name__}: with x {'None' if x is None else 'given'} and "
@@ -101,7 +101,10 @@ class _Mixer(nn.Module):
         Rounded, comb no longer sums to 1, and scales the streams by much the same error in every
         block. Sinkhorn's last step restores the sums, and is held to what rounding can explain.
         """
-        if getattr(comb_mix, "dtype", None) not in (torch.bfloat16, torch.float16):
+        dtype = getattr(comb_mix, "dtype", torch.float32)
+        if dtype is torch.float32:
+            return comb_mix
+        if dtype not in (torch.bfloat16, torch.float16):
             return _widen(comb_mix)
         rounding, comb_mix = torch.finfo(comb_mix.dtype).eps / 2, comb_mix.float()
         sums = comb_mix.sum(-1 if self.config.transpose_comb else -2, keepdim=True)
@@ -263,7 +266,7 @@ class HyperHead(_Mixer):
 
 def _widen(mix: Any) -> Any:
     """Whatever is not a tensor is left for the functions to take or refuse."""
-    return mix.float() if isinstance(mix, Tensor) else mix
+    return mix.float() if isinstance(mix, Tensor) and mix.dtype is not torch.float32 else mix
 
 
 def _size(module: str, name: str, value: int, largest: int) -> int:
