@@ -12,7 +12,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,10 @@ from slotmap.integrations._patching import Around, Class, Derived, Targets, Used
 # points than we do. A transposed comb is off by more than 0.1.
 TOLERANCES = {"mix": 1e-2, "activation": 1e-2}
 _REPORT_EVERY_S = 10
+
+# Turns a function's results, ours or the engine's, into the tensors to compare. It also takes the
+# call's arguments, by name, and may call the engine's own code to finish what either left undone.
+View = Callable[..., tuple[Tensor, ...]]
 
 
 class Mismatch(RuntimeError):
@@ -39,6 +43,7 @@ class Verifier:
     def __init__(self, engine: str, logger: logging.Logger) -> None:
         self.is_comparing = False
         self.padding: Callable[[], Tensor | None] = lambda: None  # true for a token to ignore
+        self.views: Mapping[str, View] = {}  # by target; an `Around` is compared only with one
         self._engine, self._logger, self._thread = engine, logger, _Thread()
         self._calls: Counter[str] = Counter()
         self._worst = dict.fromkeys(TOLERANCES, 0.0)
@@ -93,23 +98,31 @@ class Verifier:
         if isinstance(row, Class):
             assert row.verified is not None, f"{name} cannot be verified"
             return Derived(partial(row.verified, verifier=self))
-        return row if isinstance(row, Around | Used) else Around(partial(self._both, name, row))
+        if isinstance(row, Used) or (isinstance(row, Around) and name not in self.views):
+            return row
+        return Around(partial(self._both, name, row))
 
-    def _both(self, name: str, ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _both(self, name: str, row: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._thread.is_in_theirs:
             return theirs(*args, **kwargs)
-        skipped = _takes_self(theirs) and not _takes_self(ours)
+        ours = _Ours(row, theirs)
         if not self.is_comparing:
-            return ours(*args[skipped:], **kwargs)
+            return ours(*args, **kwargs)
         copies, named_copies = list(map(_copy, args)), {k: _copy(v) for k, v in kwargs.items()}
-        results = ours(*args[skipped:], **kwargs)
+        results = got = ours(*args, **kwargs)
+        if ours.has_handed_back:
+            return results
         self._thread.is_in_theirs = True
         try:
             expected = theirs(*copies, **named_copies)
+            if view := self.views.get(name):
+                call = inspect.signature(theirs).bind(*copies, **named_copies)
+                call.apply_defaults()
+                got, expected = (view(some, **call.arguments) for some in (results, expected))
         finally:
             self._thread.is_in_theirs = False
         if isinstance(expected, tuple | Tensor):  # and not a choice of path
-            for index, pair in enumerate(zip(_as_tuple(results), _as_tuple(expected), strict=True)):
+            for index, pair in enumerate(zip(_as_tuple(got), _as_tuple(expected), strict=True)):
                 self._compare(name, index, *pair)
             self.count(name)
         return results
@@ -136,6 +149,23 @@ class Verifier:
 
     def _fail(self, name: str, how: str) -> None:
         self._fault = self._fault or f"{name}: {how}"
+
+
+class _Ours:
+    """A row, called as its original is. A call that an `Around` hands back has nothing of ours."""
+
+    def __init__(self, row: Any, theirs: Callable[..., Any]) -> None:
+        self._row, self._theirs, self.has_handed_back = row, theirs, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._row, Around):
+            return self._row.wrapper(self._hand_back, *args, **kwargs)
+        skipped = _takes_self(self._theirs) and not _takes_self(self._row)
+        return self._row(*args[skipped:], **kwargs)
+
+    def _hand_back(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.has_handed_back = True
+        return self._theirs(*args, **kwargs)
 
 
 def _takes_self(function: Callable[..., Any]) -> bool:

@@ -92,3 +92,22 @@ def test_ours_may_leave_out_self(verifier, caplog):
 def test_the_engines_kernels_keep_their_warm_ups(verifier):
     rows = {"wrapped": Around(theirs), "used": Used()}
     assert verifier.checking({"toy": rows | {"warm_up": do_nothing}}) == {"toy": rows}
+
+
+def test_a_wrapper_with_a_view_is_compared_unless_it_hands_the_call_back(verifier):
+    calls = []
+
+    def original(x, factor=2):
+        calls.append(x)
+        return {"x": factor * x}
+
+    def wrapper(original, x, factor=2):
+        return {"x": 2 * x} if len(x) > 1 else original(x, factor)
+
+    verifier.views = {"f": lambda results, x, factor: (results["x"] / factor,)}
+    call = checked(verifier, Around(wrapper), original)
+    with verifier.step():
+        call(X), call(X[:1], 3)
+    assert (len(calls), verifier._calls["f"]) == (2, 1)
+    with pytest.raises(Mismatch, match="f: result 0 is off"), verifier.step():
+        call(X, factor=3)
