@@ -235,4 +235,4 @@ class _Loader(SourceFileLoader):
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for the warm-up of a kernel that nothing calls any more."""
+    """Stands in for the warm-up, or other preparation, of a kernel that nothing calls any more."""

@@ -1,7 +1,8 @@
 """`slotmap.mhc` in the shapes of SGLang's functions for DeepSeek-V4.1.
 
 SGLang forks and joins the stream of the mixes, and runs each all-reduce, before it calls these.
-Where it might fuse a quantizer, these hand the call back to it, and say so once.
+Where it might fuse a quantizer, or the user has asked for its Mega-mHC kernel, these hand the call
+back to it, and say so once.
 """
 
 import logging
@@ -20,12 +21,28 @@ def _config(hc: Any) -> mhc.Config:
     return layer_config(hc.cfg.rms_eps, hc.cfg.eps, hc.cfg.sinkhorn_iters, hc.norm.variance_epsilon)
 
 
-def _leaves_to_sglang(step: str, norm: Any, is_quantized: bool) -> bool:
-    if not (is_quantized or norm.cast_x_before_out_mul or norm.variance_size_override is not None):
+def _leaves_to_sglang(step: str, norm: Any, is_quantized: bool, is_mega: bool = False) -> bool:
+    if is_mega:
+        reason = "SGLANG_OPT_DSV41_MEGA_MHC_PREFILL is set"
+    elif norm.cast_x_before_out_mul or norm.variance_size_override is not None:
+        reason = "its norm is not a plain RMSNorm"
+    elif is_quantized and not _is_deterministic():
+        reason = "its result is quantized"
+    else:
         return False
     if not torch.compiler.is_compiling():
-        _say(step, "its result is quantized" if is_quantized else "its norm is not a plain RMSNorm")
+        _say(step, reason)
     return True
+
+
+def _is_deterministic() -> bool:
+    """SGLang would then norm some sizes of batch itself, and pass the others on to us.
+
+    So we norm them all, and the projection quantizes its own input.
+    """
+    from sglang.srt.batch_invariant_ops.batch_invariant_ops import is_batch_invariant_mode_enabled
+
+    return is_batch_invariant_mode_enabled()
 
 
 @cache
@@ -97,9 +114,14 @@ def post_and_more(
     next: Any,
 ) -> Any:
     """The post step, with the next sublayer's input, and its mixes if `next` has their weights."""
-    from sglang.srt.models.deepseek_v4_mhc import HcNormed, HcState
+    from sglang.srt.models.deepseek_v4_mhc import HcNormed, HcState, _can_use_mega_mhc
 
-    if next is None or _leaves_to_sglang("a fused step", next.norm, _takes_quantized_input(next)):
+    if next is None or _leaves_to_sglang(
+        "a fused step",
+        next.norm,
+        _takes_quantized_input(next),
+        is_mega=next.extend and next.norm_fusable and _can_use_mega_mhc(hc.cfg),
+    ):
         return original(hc, y, residual, coefficients, next)
     pre_mix, post_mix, comb_mix = coefficients
     inputs, gain = (y, residual, post_mix, comb_mix), next.norm.weight

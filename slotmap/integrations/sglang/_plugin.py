@@ -1,9 +1,12 @@
 """The plugin for SGLang, which registers it in each of its processes."""
 
-from slotmap.integrations._engine import VERIFY, Engine, read_flag
+import logging
+
+from slotmap.integrations._engine import Engine
+from slotmap.integrations.sglang import _schedulers
 from slotmap.integrations.sglang._targets import DIGESTS, PARTS
 
-SGLANG = Engine("SGLang", "sglang", "SLOTMAP_SGLANG", PARTS, DIGESTS)
+SGLANG = Engine("SGLang", "sglang", "SLOTMAP_SGLANG", PARTS, DIGESTS, _schedulers.hooks)
 
 
 def register() -> None:
@@ -11,7 +14,5 @@ def register() -> None:
 
     Other plugins' hooks still apply, on top of our replacements.
     """
-    if read_flag(VERIFY):
-        raise ValueError(f"{VERIFY}=1 is for vLLM alone: unset it")
     if plugin := SGLANG.activate():
-        plugin.announce()
+        plugin.logger.setLevel(logging.WARNING)  # by default `sglang.Engine` logs only errors

@@ -13,6 +13,14 @@ from slotmap.integrations.sglang import _mhc_hy, _mhc_v4, _mhc_v41
 _KERNELS = "sglang.kernels.ops.layernorm"
 _MODELS = "sglang.srt.models"
 
+# They choose among the kernels that are replaced.
+OVERRIDDEN_SETTINGS = (
+    "SGLANG_OPT_DEEPGEMM_HC_PRENORM",
+    "SGLANG_OPT_USE_FLASHINFER_MHC",
+    "SGLANG_OPT_USE_TILELANG_MHC_POST",
+    "SGLANG_OPT_USE_TILELANG_MHC_PRE",
+)
+
 _MHC: Targets = {
     f"{_KERNELS}.mhc": {
         "mhc_pre": _mhc_v4.pre,
@@ -22,6 +30,9 @@ _MHC: Targets = {
         "_mhc_pre_dispatch": _mhc_v4.pre_on_any_backend,
         "_mhc_post_dispatch": _mhc_v4.post,
         "prewarm_mhc_pre": do_nothing,
+        # SGLang refuses to update weights online while it holds such copies of `fn`.
+        "split_bf16_hc_weight": do_nothing,
+        "split_tf32_hc_weight": do_nothing,
     },
     f"{_KERNELS}.mhc_head": {"fused_hc_head": _mhc_v4.head},
     f"{_MODELS}.deepseek_v4": {
@@ -36,6 +47,7 @@ _MHC: Targets = {
         "_post_fusion": Around(_mhc_v41.post_and_more),
         "run_attn_post": Around(_mhc_v41.leave_mixes_to_the_stream),
         "run_moe_post": Around(_mhc_v41.leave_mixes_to_the_stream),
+        "_can_use_mega_mhc": Used("cfg"),
         "HcConfig": Used("mult sinkhorn_iters eps rms_eps hidden pre_from_prev cp_prefill"),
         "HcSubLayer": Used("cfg fn scale base norm tf32_parts bf16_parts"),
         "HcState": Used("streams pre input stats"),
@@ -59,6 +71,9 @@ _MHC: Targets = {
         "fused_hy4_ihc_post": _mhc_hy.post,
     },
     f"{_KERNELS}.hy4_ihc_single_pass": {"prepare_hy4_ihc_single_pass": do_nothing},
+    "sglang.srt.batch_invariant_ops.batch_invariant_ops": {
+        "is_batch_invariant_mode_enabled": Used(),
+    },
     "sglang.srt.distributed.device_communicators.pynccl_allocator": {
         "use_symmetric_memory": Used("group_coordinator disabled"),
     },
@@ -68,6 +83,7 @@ _MHC: Targets = {
 }
 
 _LAYERS = (
+    f"{_MODELS}.deepseek_v4.DeepseekV4DecoderLayerBase.refresh_mhc_norm_weight_cache",
     f"{_MODELS}.deepseek_v4_boundary.HcReadCall.read",
     f"{_MODELS}.hunyuan_v4.HYV4DecoderLayer.forward",
     f"{_MODELS}.hunyuan_v4_flash.HYV4FlashDecoderLayer._ihc_pre",

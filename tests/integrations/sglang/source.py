@@ -18,8 +18,8 @@ def kernels(name="mhc"):
 
 
 @contextlib.contextmanager
-def with_plugin(platform=HOPPER):
-    with on_one_rank(platform), mock.patch.dict(os.environ, SLOTMAP_SGLANG="1"):
+def with_plugin(platform=HOPPER, values=None):
+    with on_one_rank(platform, values=values), mock.patch.dict(os.environ, SLOTMAP_SGLANG="1"):
         register()
         yield
 
@@ -35,5 +35,6 @@ def in_plain_torch():
         kernels().mhc_combine = lambda x, pre, n, dtype: combine(x.unflatten(1, (n, -1)), pre).to(
             dtype
         )
-        kernels("mhc_head").fused_hc_head = model("deepseek_v4").hc_head_torch
+        head = model("deepseek_v4").hc_head_torch
+        kernels("mhc_head").fused_hc_head = lambda *args, **kwargs: head(*args, **kwargs)
         yield

@@ -55,13 +55,13 @@ def test_no_model_with_these_hyper_connections_is_missed():
 
 @pytest.mark.parametrize("imported_first", [False, True])
 @pytest.mark.parametrize("setting", ["0", "1"])
-def test_the_setting_swaps_and_says_so_once(setting, imported_first, load_plugins, caplog):
+def test_the_setting_swaps(setting, imported_first, load_plugins, caplog):
     if imported_first:
         assert not is_live()
     load_plugins(setting)
     load_plugins(setting)
     assert is_live() == (setting == "1")
-    assert caplog.messages == ["slotmap is live in SGLang 1.0.1: mhc"] * int(setting)
+    assert not caplog.messages  # only a process that runs the model says that it is live
 
 
 def test_every_target_is_swapped_and_none_is_imported_early(load_plugins):
@@ -88,12 +88,6 @@ def test_an_unknown_setting_stops_sglang(load_plugins):
         load_plugins("yes")
 
 
-def test_it_does_not_pretend_to_verify(load_plugins, monkeypatch):
-    monkeypatch.setenv("SLOTMAP_VERIFY", "1")
-    with pytest.raises(SystemExit, match="SLOTMAP_VERIFY=1 is for vLLM alone"):
-        load_plugins()
-
-
 def test_another_version_with_the_same_code_is_accepted(load_plugins):
     importlib.import_module("sglang").__version__ = "1.1.0.dev7"
     load_plugins()
@@ -114,6 +108,12 @@ def test_another_version_with_the_same_code_is_accepted(load_plugins):
         (f"{MODELS}.deepseek_v4_mhc", "    extend: bool", "    fp4: bool", "HcNextBoundary takes"),
         (f"{MODELS}.deepseek_v4_mhc", "world_size: int", "ranks: int", "run_attn_post takes"),
         (f"{MODELS}.hunyuan_v4", "def post_pre(self,", "def post_pre(self, q,", "post_pre takes"),
+        (
+            "sglang.srt.distributed.bootstrap",
+            "def init_parallel_runtime",
+            "def init_runtime",
+            "cannot follow the workers: .*init_parallel_runtime is missing",
+        ),
     ],
 )
 def test_a_changed_source_stops_sglang_and_nothing_is_swapped(
