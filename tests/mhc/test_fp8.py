@@ -149,8 +149,12 @@ def test_splitk(force_plan, hidden, group):
 @pytest.mark.parametrize(
     ("hidden", "group", "shares_gpu", "is_fused"),
     [
-        *((hidden, group, False, True) for hidden in (4096, 5120, 7168) for group in (128, 32)),
-        (4096, 128, True, True),
+        (4096, 128, False, True),
+        (4096, 32, False, True),
+        (5120, 32, False, True),
+        (5120, 128, False, False),
+        (7168, 128, False, False),
+        (4096, 128, True, False),
         (1152, 128, False, False),
     ],
 )

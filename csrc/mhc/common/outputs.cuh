@@ -73,10 +73,10 @@ class Fp8Copy {
   // slice. It has no branch for each K tile, so that their latencies overlap.
   //
   // A large group is two K tiles. So if slices have an odd number, each even slice shares its last
-  // group with the next: swap(value) must return the value of this lane's twin in the other slice.
-  template <size_t kKTiles, class VectorOf, class Swap>
+  // group with the next, and the two must be the halves of one warp.
+  template <size_t kKTiles, class VectorOf>
   SLOTMAP_DEVICE void store_slice(const std::array<float, kKTiles>& own, VectorOf vector_of,
-                                  Swap swap, bool exists = true) const {
+                                  bool exists = true) const {
     constexpr bool kIsLarge = kGroup > kKTileColumns, kShares = kIsLarge && kKTiles % 2;
     constexpr int kGroups = kIsLarge ? (kKTiles + 1) / 2 : kKTiles;  // in which a lane has a part
     constexpr int kSize = std::tuple_size_v<decltype(widen(vector_of(0)))>;
@@ -94,7 +94,10 @@ class Fp8Copy {
       for (int g = 0; g < kGroups; ++g) most[g] = from_first_whole(2 * g);
 #pragma unroll
       for (int g = 0; g < kKTiles / 2; ++g) most[g] = fmaxf(most[g], from_first_whole(2 * g + 1));
-      if constexpr (kShares) most.back() = fmaxf(most.back(), swap(most.back()));
+      if constexpr (kShares) {
+        static_assert(2 * kLanes == kWarpSize);
+        most.back() = fmaxf(most.back(), __shfl_xor_sync(kFullMask, most.back(), kLanes));
+      }
     } else {
       most = own;
     }

@@ -106,16 +106,7 @@ struct LastWeights : WarpMma<1> {
   uint4 padding;
 };
 
-// What each norm thread receives for a tile from its twin in the CTA with which it shares an FP8
-// group. A thread sends for tile t + 2 only once it has its twin's for t + 1, which the twin sent
-// after reading that for t. So two of these are enough.
-struct EdgeSlot {
-  float amax[kNormWarps * kWarpSize];
-  ptx::Mbarrier ready;
-};
-constexpr int kEdgeSlots = 2;
-
-template <class T, int kKTiles, int kNumStages, bool kFp8>
+template <class T, int kKTiles, int kNumStages>
 struct SharedWith {
   static constexpr int kStages = kNumStages;
   // A CTA that sends tile t's norms has released tile t - kStages. So every CTA has loaded that
@@ -137,7 +128,6 @@ struct SharedWith {
   alignas(16) float gain[kKTiles * kKTileColumns];
   float norms[kNormSlots][kTileTokens][kMaxSlices];  // every CTA's sum of squares
   ptx::Mbarrier norms_ready[kNormSlots];
-  std::array<EdgeSlot, kFp8 && kKTiles % 2 ? kEdgeSlots : 0> edges;
 
   SLOTMAP_DEVICE void init_barriers() {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -150,18 +140,17 @@ struct SharedWith {
     weights_loaded.init(kMmaWarps * kWarpSize);
     for (ptx::Mbarrier& barrier : stats_ready) barrier.init(kWarpSize);
     for (ptx::Mbarrier& barrier : stats_read) barrier.init(kWarpSize);
-    for (EdgeSlot& edge : edges) edge.ready.init(kNormWarps * kWarpSize);
     ptx::Mbarrier::fence_init();
   }
 };
 
-template <class T, int kKTiles, bool kFp8, int kNumStages = kMaxStages>
+template <class T, int kKTiles, int kNumStages = kMaxStages>
 constexpr int most_stages() {
-  if constexpr (sizeof(SharedWith<T, kKTiles, kNumStages, kFp8>) <= kMaxSharedBytes) {
+  if constexpr (sizeof(SharedWith<T, kKTiles, kNumStages>) <= kMaxSharedBytes) {
     static_assert(kNumStages > 3, "the post warps hold three stages, and one must be in flight");
     return kNumStages;
   } else {
-    return most_stages<T, kKTiles, kFp8, kNumStages - 1>();
+    return most_stages<T, kKTiles, kNumStages - 1>();
   }
 }
 
@@ -177,7 +166,7 @@ struct PipelineState {
 //
 // kIsFull promises kMaxSlices slices with all their K tiles. Otherwise those past the end of the
 // row are loaded as zeros, meet weights of zero, and are not stored. With kWithFp8 the norm warps
-// also make the FP8 copy.
+// also make the FP8 copy, whose groups must each lie in one CTA.
 template <class Element, int kSliceKTiles, bool kIsFull, int kOwnSlices, bool kWithFp8 = false>
 struct CtaOf {
   static_assert(kIsFull || !kWithFp8);
@@ -186,7 +175,7 @@ struct CtaOf {
   static constexpr int kTokens = SwizzledKTile<T>::kTokens;
   static constexpr int kSlices = kOwnSlices, kKTiles = kSlices * kSliceKTiles;
   static constexpr int kRegisterKTiles = std::min(kKTiles, kMaxRegisterKTiles);
-  using Shared = SharedWith<T, kKTiles, most_stages<T, kKTiles, kFp8>(), kFp8>;
+  using Shared = SharedWith<T, kKTiles, most_stages<T, kKTiles>()>;
   static constexpr int kStages = Shared::kStages;
   using StageState = PipelineState<kStages>;
   using NormSlotState = PipelineState<Shared::kNormSlots>;

@@ -91,14 +91,15 @@ Variant variant_for() {
 
 enum Kind { kBf16, kFullBf16, kFullBf16WithFp8, kFp32, kNumKinds };
 
-// Only the widths of the models that are served in FP8 have a kernel that makes the copy: H = 4096,
-// 5120 and 7168.
+// Only H = 4096 and 5120, which are served in FP8, have a kernel that makes the copy. With the
+// seven K tiles of H = 7168 that is far slower than a separate launch, and a pair of slices has
+// eight.
 template <int kSliceKTiles, int kSlices = 1>
 std::array<Variant, kNumKinds> variants() {
   std::array<Variant, kNumKinds> by_kind{};
   by_kind[kBf16] = variant_for<CtaOf<bf16, kSliceKTiles, false, kSlices>>();
   by_kind[kFullBf16] = variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices>>();
-  if constexpr (kSliceKTiles == 4 || kSliceKTiles == 5 || kSliceKTiles == 7) {
+  if constexpr (kSlices == 1 && (kSliceKTiles == 4 || kSliceKTiles == 5)) {
     by_kind[kFullBf16WithFp8] = variant_for<CtaOf<bf16, kSliceKTiles, true, kSlices, true>>();
   }
   by_kind[kFp32] = variant_for<CtaOf<float, kSliceKTiles, false, kSlices>>();
@@ -202,8 +203,9 @@ void launch(const Params& params, int max_clusters, const StreamGuard& on) {
   const bool is_full = params.hidden == kMaxSlices * k_tiles * kKTileColumns;
   const int row = k_tiles - kMinSliceKTiles + (slices_per_cta(params) - 1) * kUnpairedVariants;
   const Kind kind = params.dtype == DType::kFloat32 ? kFp32 : is_full ? kFullBf16 : kBf16;
-  const bool fuses_fp8 =
-      p.fp8.values && kind == kFullBf16 && kVariants[row][kFullBf16WithFp8].kernel;
+  const bool fuses_fp8 = p.fp8.values && kind == kFullBf16 &&
+                         kVariants[row][kFullBf16WithFp8].kernel &&
+                         k_tiles * kKTileColumns % p.fp8.group == 0;
   const Variant& variant = kVariants[row][fuses_fp8 ? kFullBf16WithFp8 : kind];
   p.evicts_first = evicts_inputs_first(params, on.gpu());
   const int tiles = ceil_div<int64_t>(params.num_tokens, tokens_per_tile(size_of(params.dtype)));

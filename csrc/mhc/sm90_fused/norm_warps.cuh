@@ -31,17 +31,6 @@ SLOTMAP_DEVICE void load_gain(const Cta& cta, int thread) {
   ptx::named_barrier_sync<kNormBarrier>(kNormWarps * kWarpSize);
 }
 
-// Gives `value` to this thread's twin in the other CTA of its pair, and returns the twin's.
-template <class Cta>
-SLOTMAP_DEVICE float swap_with_twin(const Cta& cta, int tile, int thread, float value) {
-  const PipelineState<kEdgeSlots> slot(tile);
-  EdgeSlot& edge = cta.shared.edges[slot.index];
-  ptx::st_async(value, cta.rank() ^ 1, &edge.amax[thread], edge.ready);
-  edge.ready.arrive(sizeof value);
-  edge.ready.wait_for_cluster(slot.phase);
-  return edge.amax[thread];
-}
-
 // Stores a tile's layer input, layer_input(k_tile), and then its FP8 copy. The registers cannot
 // keep it until the groups' amax is known, so it takes the place of the collapse. Rows past the
 // batch take part, and store nothing.
@@ -63,11 +52,15 @@ SLOTMAP_DEVICE void store_with_fp8(const Cta& cta, int tile, unsigned thread,
     held[k_tile].write(offset, vector);
     own[k_tile] = amax(vector);
   }
-  with_fp8_copy(cta.params, token, cta.first_column() + column, [&](const auto& copy) {
+  const auto store_copy = [&](const auto& copy) {
     copy.store_slice(
-        own, [&](int k_tile) { return held[k_tile].template read<kNormColumns>(offset); },
-        [&](auto value) { return swap_with_twin(cta, tile, thread, value); }, exists);
-  });
+        own, [&](int k_tile) { return held[k_tile].template read<kNormColumns>(offset); }, exists);
+  };
+  if constexpr (Cta::kKTiles % 2) {  // a large group would lie in two CTAs
+    store_copy(Fp8Copy<Fp8Out::kSmallGroup>(cta.params, token, cta.first_column() + column));
+  } else {
+    with_fp8_copy(cta.params, token, cta.first_column() + column, store_copy);
+  }
 }
 
 template <class Cta>

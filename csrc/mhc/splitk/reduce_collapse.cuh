@@ -161,9 +161,7 @@ class TokenCollapse {
 #pragma unroll
     for (int k_tile = 0; k_tile < kKTiles; ++k_tile) own[k_tile] = amax(vectors[k_tile]);
     with_fp8_copy(p_, token_, first_column_, [&](const auto& copy) {
-      copy.store_slice(
-          own, [&](int k_tile) { return vectors[k_tile]; },
-          [](float value) { return __shfl_xor_sync(kFullMask, value, kKTileLanes); });
+      copy.store_slice(own, [&](int k_tile) { return vectors[k_tile]; });
     });
   }
 
