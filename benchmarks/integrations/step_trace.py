@@ -1,6 +1,5 @@
 """Where the time of one replayed CUDA graph goes."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,21 +8,20 @@ from typing import Any
 
 import torch
 
-Kernel = dict[str, Any]  # an event of a Chrome trace: `name`, and `ts` and `dur` in microseconds
+from benchmarks.models.kernels_run import Kernel, record
 
 _MHC = re.compile("mhc|hc_(prenorm|head|collapse|expand)")
 
 
 def trace(graph: torch.cuda.CUDAGraph, path: Path) -> list[Kernel]:
     """Saves a Chrome trace of a few replays, and returns the kernels of the last."""
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+
+    def replay() -> None:
         torch.cuda._sleep(10**8)  # the host queues every replay meanwhile
         for _ in range(5):
             graph.replay()
-        torch.cuda.synchronize()
-    profiler.export_chrome_trace(str(path))
-    kernels = [e for e in json.loads(path.read_text())["traceEvents"] if e.get("cat") == "kernel"]
+
+    kernels = record(replay, path)
     last = max(kernel["args"]["correlation"] for kernel in kernels)
     return [kernel for kernel in kernels if kernel["args"]["correlation"] == last]
 

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from slotmap import mhc
 from slotmap.integrations import _config
-from slotmap.integrations.vllm import _neighbours, _side_stream
+from slotmap.integrations.vllm import _fp8, _neighbours, _side_stream
 
 Tensors = tuple[Tensor, ...]
 
@@ -48,8 +48,15 @@ def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:
             rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
         )
         weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual, own_mix=True)
-        new = mhc.pre(residual, *weights, norm_weight=norm_weight, side_stream=side, config=config)
-        return new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input
+        new = mhc.pre(
+            residual,
+            *weights,
+            norm_weight=norm_weight,
+            fp8_out=_fp8.prepare(fn, residual),
+            side_stream=side,
+            config=config,
+        )
+        return new.post_mix.unsqueeze(-1), new.comb_mix, _fp8.offer(new.layer_input)
 
     return pre
 
@@ -137,10 +144,11 @@ def _make_post_pre(in_place: bool, default_norm_eps: float) -> Callable[..., Ten
             hc_base,
             norm_weight=norm_weight,
             out=residual if in_place else None,
+            fp8_out=_fp8.prepare(fn, residual),
             side_stream=_side_stream.choose(residual, own_mix=True),
             config=config,
         )
-        return new.residual, new.post_mix.unsqueeze(-1), new.comb_mix, new.layer_input
+        return new.residual, new.post_mix.unsqueeze(-1), new.comb_mix, _fp8.offer(new.layer_input)
 
     return post_pre
 

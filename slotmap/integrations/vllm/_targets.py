@@ -4,12 +4,14 @@ V4.1's `mhc_shifted_post_pre` stays vLLM's, so it still decides where the all-re
 calls ours. So do `hc_expand` and `hc_collapse_triton`, which ours do not beat.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._patching import Around, Class, Targets, Used, do_nothing
-from slotmap.integrations.vllm import _mhc_hy, _mhc_v4, _mhc_v41, _neighbours, _side_stream
+from slotmap.integrations.vllm import _fp8, _mhc_hy, _mhc_v4, _mhc_v41, _neighbours, _side_stream
 from slotmap.integrations.vllm._block_tables import BlockTables
 from slotmap.integrations.vllm._twin_tables import TwinTables
 
@@ -17,6 +19,10 @@ from slotmap.integrations.vllm._twin_tables import TwinTables
 def _never_split(residual: Any, width: int, norm_weight: Any) -> bool:
     """Keeps SM80's prefill off a path that calls the TileLang epilogue directly."""
     return False
+
+
+def _run_v4_layer(forward: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _fp8.offer_within(partial(_side_stream.fork_within, forward), self, *args, **kwargs)
 
 
 _KERNELS = "vllm.model_executor.kernels.mhc"
@@ -67,8 +73,15 @@ _MHC: Targets = {
         "HYV4HCLayer.post": _mhc_hy.post,
         "HYV4HCHeadLayer.fused_post": _mhc_hy.post_and_head,
     },
+    # The FP8 copy.
+    "vllm.model_executor.layers.quantization.utils.fp8_utils": {
+        _fp8.QUANTIZER: Around(_fp8.hand_over, needs_known_code=True),
+    },
+    "vllm.utils.deep_gemm": {"is_deep_gemm_e8m0_used": Used()},
     # The side stream.
-    "vllm.models.deepseek_v4.nvidia.model": {"DeepseekV4DecoderLayer.forward": _FORKING_LAYER},
+    "vllm.models.deepseek_v4.nvidia.model": {
+        "DeepseekV4DecoderLayer.forward": Around(_run_v4_layer, needs_known_code=True),
+    },
     f"{_V41}.model": {"DeepseekV4DecoderLayer.forward": _FORKING_LAYER},
     "vllm.models.glm5next.common.model": {
         "Glm5NextDecoderLayer.forward": _FORKING_LAYER,
@@ -101,7 +114,16 @@ _HY_LAYERS = tuple(
     for method in ("init_ihc_boundaries", "forward_ihc_fused", "_forward_ihc")
 )
 
-PARTS = {"block_tables": Part(_BLOCK_TABLES), "mhc": Part(_MHC, _HY_LAYERS)}
+# They carry V4's layer input towards the quantizer, and write nothing to it.
+_V4_SUBLAYERS = (
+    "vllm.models.deepseek_v4.attention.DeepseekV4Attention.forward",
+    "vllm.models.deepseek_v4.attention.DeepseekV4Attention._run_parallel_input_projections",
+    "vllm.models.deepseek_v4.attention.DeepseekV4Attention._fused_wqa_wkv_gemm",
+    "vllm.models.deepseek_v4.nvidia.model.DeepseekV4MoE.forward",
+    "vllm.models.deepseek_v4.nvidia.model.DeepseekV4MoE._forward_fused_moe",
+)
+
+PARTS = {"block_tables": Part(_BLOCK_TABLES), "mhc": Part(_MHC, _HY_LAYERS + _V4_SUBLAYERS)}
 
 DIGESTS = Digests(
     Path(__file__).with_name("digests.ini"),

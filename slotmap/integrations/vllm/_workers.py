@@ -11,7 +11,7 @@ from slotmap.integrations import _ranks
 from slotmap.integrations._engine import VERIFY, Plugin
 from slotmap.integrations._patching import Around, Targets
 from slotmap.integrations._verify import Mismatch, Verifier
-from slotmap.integrations.vllm import _neighbours
+from slotmap.integrations.vllm import _fp8, _neighbours
 
 Function = Callable[..., Any]
 
@@ -25,6 +25,7 @@ def hooks(plugin: Plugin) -> Targets:
     targets: Targets = {
         "vllm.distributed.parallel_state": {"ensure_model_parallel_initialized": Around(meet)}
     }
+    _fp8.verifier = plugin.verifier
     if plugin.verifier is not None:
         targets |= _Verification(plugin, plugin.verifier).hooks()
     return targets

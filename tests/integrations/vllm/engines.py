@@ -8,13 +8,15 @@ import contextlib
 import json
 import os
 import socket
+import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from benchmarks.models import deepseek_vllm
+from benchmarks.models import deepseek_vllm, kernels_run
 from benchmarks.models.deepseek import MODELS
 from benchmarks.models.deepseek_vllm import greedy, prompt
 from benchmarks.models.engine_process import LOCAL, EngineProcess
@@ -110,6 +112,18 @@ class Engine:
             prompts = [prompt(100 * replica + seed, 512) for seed in seeds]
             outputs = self.llm.generate(prompts, greedy(max_tokens=6 - 2 * replica), use_tqdm=False)
         return sum(output.num_cached_tokens for output in outputs)
+
+    def trace(self):
+        """The kernels' names in the order of their starts: of an eager prefill, and of a graph."""
+        self.llm.reset_prefix_cache()
+        run = partial(self.llm.generate, [prompt(0, 600)], greedy(max_tokens=2), use_tqdm=False)
+        with tempfile.TemporaryDirectory() as folder:
+            kernels = kernels_run.record(run, Path(folder, "trace.json"))
+        kernels.sort(key=lambda kernel: kernel["ts"])
+        launches = [kernel["args"]["correlation"] for kernel in kernels]
+        [(graph, _)] = Counter(launches).most_common(1)  # the one launch of many kernels
+        prefill = [kernel["name"] for kernel in kernels[: launches.index(graph)]]
+        return prefill, [k["name"] for k in kernels if k["args"]["correlation"] == graph]
 
     def idle(self):
         """Lets the workers see that the requests have ended, and waits for them."""

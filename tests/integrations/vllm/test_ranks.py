@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from benchmarks.models.engine_process import EngineFailed, read_tally
 from tests.integrations.vllm.engines import Case, on_workers, running, serve
@@ -79,5 +80,7 @@ def test_verifying_passes_a_healthy_model_and_stops_a_wrong_one(case, bug, messa
     print(f"{case}: {tally}")
     assert tally["calls"]["BlockTables.gather_block_tables"] >= 3 * 2
     assert any("post_pre" in name for name in tally["calls"])
+    if case.model == "v4" and torch.cuda.get_device_capability() == (9, 0):
+        assert tally["calls"]["per_token_group_quant_fp8"] > 0
     assert "the model runs without CUDA graphs" in log.read_text()
     assert re.search(f"slotmap differs from vLLM in {message}", log.read_text())

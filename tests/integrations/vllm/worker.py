@@ -14,7 +14,7 @@ from vllm.v1.worker import gpu_worker
 
 from benchmarks.models.deepseek import register_random_loader
 from slotmap import mhc, reference
-from slotmap.integrations.vllm import BlockTables
+from slotmap.integrations.vllm import BlockTables, _fp8
 from slotmap.integrations.vllm._plugin import register
 
 register_random_loader()
@@ -151,6 +151,10 @@ class Worker(gpu_worker.Worker):
 
         if self.rank == rank:
             BlockTables.compute_slot_mappings = wrong
+
+    def refuse_fp8_copies(self):
+        """For steps outside a graph."""
+        _fp8.prepare = lambda fn, residual: None
 
     def run_vllms_collapse(self):
         """A planted compile: an mHC kernel of vLLM's, at a width that it has not seen."""
