@@ -1,12 +1,18 @@
 """Small random DeepSeek-V4 and V4.1 models, for vLLM.
 
-They have the real hidden sizes and attention shapes, but six layers, eight experts, no Engram and
-no FP4. Their weights are FP8 in blocks of 128, or bf16.
+They have the real hidden sizes and attention shapes, but six layers and eight experts.
+
+    v4, v41            FP8 in blocks of 128, and no Engram
+    v4-bf16, v41-bf16  the same in bf16
+    v41-engram         v41 with two Engram layers, whose rows are real but few, on the host
+    v41-mx             that with the checkpoint's formats: FP8 in blocks of 32, and FP4 experts.
+                       On Hopper vLLM needs its Marlin or Humming kernels for them.
 """
 
 import math
 import re
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +20,9 @@ from torch import Tensor
 
 VOCABULARY = 4096
 _EXPERTS = 8
-_FP8_BLOCK = 128
+_FP8_BLOCK, _MX_BLOCK = 128, 32
+_E8M0_ONE = 127
+_FP4_MEAN_SQUARE = 8.5625  # of its sixteen numbers
 _SHARDED = r"attn\.w(q_b|o_)|experts\.|embed_tokens|lm_head"
 
 _SHARED: dict[str, Any] = {
@@ -41,7 +49,7 @@ _V41 = _SHARED | {
     "index_source_layer_ids": [1, 4, 5], "candidate_source_layer_id": 4,
     "candidate_topk_blocks": 2048, "candidate_block_size": 8,
 }  # fmt: skip
-_FP8 = {
+_FP8: dict[str, Any] = {
     "expert_dtype": "fp8",
     "quantization_config": {
         "quant_method": "fp8",
@@ -49,8 +57,35 @@ _FP8 = {
         "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK],
     },
 }
+_MX = {
+    "expert_dtype": "fp4",
+    "quantization_config": _FP8["quantization_config"] | {"weight_block_size": [_MX_BLOCK] * 2},
+}
+# A table has 24 hash heads, each with a prime number of rows a little over `engram_vocab_size`.
+# Its 100 MB outgrow L2, as the checkpoint's 100 GB do.
+_ENGRAM = {
+    "engram_layer_ids": [1, 3], "engram_max_ngram_size": 4, "engram_n_heads": 8,
+    "engram_head_dim": 256, "engram_vocab_size": 16_000, "engram_num_embeddings": [24 * 17_000] * 2,
+    "engram_compressed_vocab_size": VOCABULARY, "engram_pad_token_id": 2,
+}  # fmt: skip
 
-MODELS = {"v4": _V4 | _FP8, "v41": _V41 | _FP8, "v4-bf16": _V4, "v41-bf16": _V41}
+MODELS = {
+    "v4": _V4 | _FP8,
+    "v41": _V41 | _FP8,
+    "v4-bf16": _V4,
+    "v41-bf16": _V41,
+    "v41-engram": _V41 | _FP8 | _ENGRAM,
+    "v41-mx": _V41 | _MX | _ENGRAM,
+}
+
+
+def save_tokenizer(folder: Path, size: int = VOCABULARY) -> None:
+    """Of words that stay distinct when Engram normalizes them."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = models.WordLevel({f"w{i}": i for i in range(size)}, unk_token="w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
 
 
 def register_random_loader() -> None:
@@ -80,6 +115,12 @@ def randomize(name: str, weight: Tensor, shard: int = 0, experts: int = _EXPERTS
     noise = torch.randn(weight.shape, dtype=torch.float32, **options)
     if name.endswith("tid2eid"):  # distinct experts for each token
         noise = torch.rand(len(weight), experts, **options).argsort()[:, : weight.shape[1]]
+    elif weight.dtype == torch.uint8 and "scale" not in name:  # pairs of FP4
+        noise = torch.randint(256, weight.shape, **options)
+    elif weight.dtype == torch.uint8:  # the exponent of a power of two near 1 / sqrt(fan-in)
+        fan_in = 1 if "embed" in name else _MX_BLOCK * weight.shape[-1]
+        power = fan_in * (_FP4_MEAN_SQUARE if ".experts." in name else 1)
+        noise.fill_(_E8M0_ONE - round(math.log2(power) / 2))
     elif name.endswith("scale_inv"):  # a power of two near 1 / sqrt(fan-in)
         noise.fill_(2.0 ** -round(math.log2(_FP8_BLOCK * weight.shape[-1]) / 2))
     elif re.search(r"hc_\w+_scale|norm\.weight", name):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models.deepseek import VOCABULARY, register_random_loader
+from benchmarks.models.deepseek import VOCABULARY, register_random_loader, save_tokenizer
 
 BATCHES = (1, 8, 32, 128)
 PREFILL = 4096
@@ -58,4 +58,6 @@ def start_vllm(config: dict[str, Any]) -> Any:
     vllm.ModelRegistry.register_model(name, getattr(module, name))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
+        if "engram_layer_ids" in config:
+            save_tokenizer(Path(folder))
         return vllm.LLM(folder, **OPTIONS)

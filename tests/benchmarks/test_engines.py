@@ -1,5 +1,7 @@
 """What the engine benchmarks do around vLLM: their processes, their checks and their sums."""
 
+import importlib
+import json
 import os
 import time
 from types import SimpleNamespace
@@ -8,8 +10,9 @@ import pytest
 import torch
 
 from benchmarks.integrations import step_trace, vllm_deepseek
-from benchmarks.models.deepseek import randomize
+from benchmarks.models.deepseek import MODELS, randomize, save_tokenizer
 from benchmarks.models.engine_process import EngineFailed, EngineProcess
+from tests.integrations.vllm import source as vllm_source
 
 TALLY = (
     "slotmap agrees with vLLM in 15 calls of real requests (BlockTables.compute_slot_mappings 3, "
@@ -59,6 +62,30 @@ def test_a_weight_depends_on_its_name_alone():
     assert torch.equal(weights[0], weights[2])
     assert not torch.equal(weights[0], weights[1])
     assert weights[0].std().item() == pytest.approx(1 / 64, rel=0.02)
+
+
+def test_fp4_experts_keep_activations_near_unit_size():
+    packed, scales = (torch.empty(2, 64, 5120 // each, dtype=torch.uint8) for each in (2, 32))
+    randomize("ffn.experts.w13_weight", packed)
+    randomize("ffn.experts.w13_weight_scale", scales)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[
+        torch.stack([packed, packed >> 4], -1).long() & 7
+    ]
+    rows = sizes.view(2, 64, -1, 32) * scales.view(torch.float8_e8m0fnu).float()[..., None]
+    assert 0.7 < rows.flatten(2).norm(dim=-1).mean() < 1.42
+
+
+def test_engrams_tables_and_tokenizer_are_as_vllm_needs_them(tmp_path):
+    config = MODELS["v41-engram"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_tokenizer(tmp_path)
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    with vllm_source.imported("mhc"):
+        engram = importlib.import_module("vllm.models.deepseek_v41.common.engram")
+        layout = engram.EngramLayout(SimpleNamespace(**config))
+        assert engram.build_compressed_token_map(tokenizer)[1] == layout.compressed_vocab_size
+    for primes, rows in zip(layout.primes, layout.num_embeddings, strict=True):
+        assert sum(map(sum, primes)) <= rows
 
 
 def run_deepseek(monkeypatch, tmp_path, **changes):

@@ -37,14 +37,6 @@ def _needs_vllm():
     pytest.importorskip("vllm")
 
 
-def save_tokenizer(folder, size):
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    words = models.WordLevel({f"w{i}": i for i in range(size)}, unk_token="w0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
-
-
 def flag(name, value):
     name = name.replace("_", "-")
     if isinstance(value, bool):
@@ -99,7 +91,7 @@ def complete(address, prompt, max_tokens):
 
 def test_a_request_over_http_gets_the_same_tokens(tmp_path):
     llama.save_llama(model := tmp_path / "model")
-    save_tokenizer(model, llama.VOCABULARY)
+    deepseek.save_tokenizer(model, llama.VOCABULARY)
     tokens, live, compiled_slots = {}, {}, {}
     for setting in "01":
         log, cache = tmp_path / f"{setting}.log", tmp_path / setting
@@ -126,7 +118,7 @@ def test_nothing_that_we_replace_compiles_after_the_warm_up(case, tmp_path):
         prompt = prefix + draw.choices(range(deepseek.VOCABULARY), k=draw.randrange(1, 700))
         assert len(complete(address, prompt, 3 + 2 * seed)) == 3 + 2 * seed
 
-    save_tokenizer(model := case.save(tmp_path / "model"), deepseek.VOCABULARY)
+    deepseek.save_tokenizer(model := case.save(tmp_path / "model"))
     options = case.options() | {"kernel_config": {"enable_jit_warmup": True}}
     options |= {"skip_tokenizer_init": False, "jit_monitor_mode": "warn"}
     log, prefix = tmp_path / "0.log", list(range(600))
