@@ -8,6 +8,7 @@ A copy cannot be stale when it is handed over:
 - It is on offer only until the next boundary or the layer's end, and only once.
 - The offer holds the layer input, so no other tensor can have its address.
 - The layer input counts in-place changes, and must have had none.
+- The sublayer has no hook, which might change it in a way that is not counted.
 - The call must be on the boundary's stream, and in a graph if and only if the boundary was.
 """
 
@@ -23,7 +24,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from slotmap._torch import version_of
+from slotmap._torch import has_hooks, version_of
 from slotmap.integrations._verify import Verifier
 from slotmap.mhc._results import Fp8Out
 
@@ -56,6 +57,7 @@ class _Sublayer:
     """What is known of one layer's attention, or of its experts."""
 
     name: str
+    modules: tuple[Any, ...]
     refusal: str | None  # why it never gets a copy
     layout: _Layout | None = None
     unused_up_to: int = 0  # tokens: a batch of that size has had no use for a copy
@@ -103,15 +105,17 @@ def prepare(fn: Tensor, residual: Tensor) -> Fp8Out | None:
     _withdraw()
     if layer not in _sublayers:
         _sublayers[layer] = {
-            name: _Sublayer(name, next(_refusals(sublayer, consumer, residual), None))
+            name: _Sublayer(
+                name, tuple(sublayer.modules()), next(_refusals(sublayer, consumer, residual), None)
+            )
             for name, sublayer, consumer in (
                 ("attention", layer.attn, "fused_wqa_wkv"),
                 ("experts", layer.ffn, "experts"),
             )
         }
     sublayer = _sublayers[layer]["attention" if fn is layer.hc_attn_fn else "experts"]
-    if sublayer.refusal is not None:
-        _tell(sublayer.name, sublayer.refusal)
+    if sublayer.refusal is not None or any(map(has_hooks, sublayer.modules)):
+        _tell(sublayer.name, sublayer.refusal or "it has a hook")
         return None
     layout = sublayer.layout if len(residual) > sublayer.unused_up_to else None
     copy = None if layout is None else layout.allocate(residual)

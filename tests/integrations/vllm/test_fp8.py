@@ -157,9 +157,17 @@ def test_another_tensor_gets_no_copy(other, model):
 
 def test_a_change_in_place_is_seen_whenever_it_starts(model):
     assert [model.step(), model.step()] == [2, 0]
-    model.attn.register_forward_pre_hook(lambda _, args: (args[1][2:3].mul_(8), None)[1])
+    model.attn.run = lambda x: (x[2:3].mul_(8), model.attn.fused_wqa_wkv(x))[1]
     assert [model.step(), model.step()] == [1, 1]
     assert model.log()[2:] == [left("the layer input is changed in place on its way there.")]
+
+
+def test_a_hook_gets_no_copy_while_it_is_there(model):
+    assert [model.step(), model.step()] == [2, 0]
+    linear = model.attn.fused_wqa_wkv
+    with linear.register_forward_pre_hook(lambda _, args: (args[0].data.mul_(8), None)[1]):
+        assert model.step() == 1
+    assert (model.step(), model.log()[2:]) == (0, [left("it has a hook.")])
 
 
 def test_a_copy_is_handed_over_once_and_never_after_its_sublayer(model):

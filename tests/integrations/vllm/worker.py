@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 from dataclasses import replace
+from functools import partial
 
 import torch
 from vllm.config import ParallelConfig
@@ -38,10 +39,16 @@ class Oracle:
     def __init__(self, layer):
         self.tally, self._seen = torch.zeros(3, device="cuda"), {}
         layer.register_forward_pre_hook(self._before, with_kwargs=True)
-        layer.attn.register_forward_pre_hook(lambda _, args: self._note(to_attn=args[1]))
-        layer.attn.register_forward_hook(lambda _, args, output: self._note(attended=output))
-        layer.ffn.register_forward_pre_hook(lambda _, args: self._note(to_ffn=args[0]))
         layer.register_forward_hook(self._after)
+        # No hooks on the sublayers, which would turn the FP8 copies off.
+        layer.attn.forward = partial(self._sublayer, layer.attn.forward, 1, "to_attn", "attended")
+        layer.ffn.forward = partial(self._sublayer, layer.ffn.forward, 0, "to_ffn", None)
+
+    def _sublayer(self, forward, index, before, after, /, *args, **kwargs):
+        self._note(**{before: args[index]})
+        output = forward(*args, **kwargs)
+        self._note(**{after: output} if after else {})
+        return output
 
     def _note(self, **tensors):
         self._seen |= {name: _some(tensor) for name, tensor in tensors.items()}
