@@ -41,7 +41,7 @@ def test_each_form_learns_and_slotmap_follows_the_reference(logs):
     assert runs["slotmap"]["losses"] == pytest.approx(runs["reference"]["losses"], abs=tolerance)
 
 
-@pytest.mark.parametrize(("form", "fused_calls"), [("slotmap", 3), ("reference", 0), ("no mHC", 0)])
+@pytest.mark.parametrize(("form", "fused_calls"), [("slotmap", 4), ("reference", 0), ("no mHC", 0)])
 def test_slotmaps_form_alone_calls_its_ops(form, fused_calls):
     model = train.make_model(train.SIZES["small"], form, 0, torch.device("cpu"))
     with mock.patch.object(_eager, "_run_on_cpu", wraps=_eager._run_on_cpu) as run:

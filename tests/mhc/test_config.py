@@ -117,7 +117,7 @@ def test_several_ranks_keep_a_wide_call_off_sm90_fused(route, monkeypatch):
             case.post_pre(config=mhc.Config(**fields))
         return _C.mhc_last_plan()
 
-    case, alone = make_case(520, 4160), "sm90_fused" if has_hopper() else "splitk"
+    case, alone = make_case(700, 4160), "sm90_fused" if has_hopper() else "splitk"
     assert plan() == alone
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)

@@ -58,19 +58,23 @@ __global__ __launch_bounds__(kSumThreads, 4) void sums_kernel(const __grid_const
   for (; cta >= sum->ctas; ++sum) cta -= sum->ctas;
   const int vectors = sum->vectors, step = kSumThreads / vectors;
   const int64_t index = (int64_t{cta} * vectors + threadIdx.x % vectors) * kSumWidth;
-  const int count = index < sum->size ? sum->count : 0;
+  const int width = std::clamp<int64_t>(sum->size - index, 0, +kSumWidth);
+  const int count = width > 0 ? sum->count : 0;
 
   ptx::pdl_wait();
   Floats<kSumWidth> total{};
 #pragma unroll 1
   for (int first = threadIdx.x / vectors; first < count; first += kSumTerms * step) {
     Packed<float, kSumWidth> terms[kSumTerms];
+    const auto read = [&]<bool kIsWhole>() {
 #pragma unroll
-    for (int k = 0; k < kSumTerms; ++k) {
-      const int term = first + k * step;
-      terms[k] = load_up_to<kSumWidth, true>(
-          sum->partials + term * partial_pitch(sum->size) + index, count - term);
-    }
+      for (int k = 0; k < kSumTerms; ++k) {
+        const int term = first + k * step;
+        const float* const from = sum->partials + term * partial_pitch(sum->size) + index;
+        terms[k] = load_up_to<kSumWidth, kIsWhole>(from, term < count ? width : 0);
+      }
+    };
+    width == kSumWidth ? read.operator()<true>() : read.operator()<false>();
 #pragma unroll
     for (const auto& term : terms) add_scaled(total, 1.f, widen(term));
   }
@@ -83,8 +87,7 @@ __global__ __launch_bounds__(kSumThreads, 4) void sums_kernel(const __grid_const
   if (!sum->total.data) return sums.store_mix_grads(index, total);
   with_type(sum->total.dtype, [&]<class T>(T) {
     T* const to = static_cast<T*>(sum->total.data) + index;
-    index + kSumWidth <= sum->size ? store(to, narrow<T>(total))
-                                   : store_up_to(to, sum->size - index, narrow<T>(total));
+    width == kSumWidth ? store(to, narrow<T>(total)) : store_up_to(to, width, narrow<T>(total));
   });
 }
 

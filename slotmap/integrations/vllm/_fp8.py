@@ -57,8 +57,8 @@ class _Sublayer:
     """What is known of one layer's attention, or of its experts."""
 
     name: str
-    modules: tuple[Any, ...]
     refusal: str | None  # why it never gets a copy
+    modules: tuple[Any, ...] = ()
     layout: _Layout | None = None
     unused_up_to: int = 0  # tokens: a batch of that size has had no use for a copy
 
@@ -105,9 +105,7 @@ def prepare(fn: Tensor, residual: Tensor) -> Fp8Out | None:
     _withdraw()
     if layer not in _sublayers:
         _sublayers[layer] = {
-            name: _Sublayer(
-                name, tuple(sublayer.modules()), next(_refusals(sublayer, consumer, residual), None)
-            )
+            name: _judge(name, sublayer, consumer, residual)
             for name, sublayer, consumer in (
                 ("attention", layer.attn, "fused_wqa_wkv"),
                 ("experts", layer.ffn, "experts"),
@@ -212,6 +210,12 @@ def _place(tensor: Tensor) -> object:
 
 def _is_on_hopper(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == (9, 0)
+
+
+def _judge(name: str, sublayer: Any, consumer: str, residual: Tensor) -> _Sublayer:
+    if refusal := next(_refusals(sublayer, consumer, residual), None):
+        return _Sublayer(name, refusal)
+    return _Sublayer(name, None, tuple(sublayer.modules()))
 
 
 def _refusals(sublayer: Any, consumer: str, residual: Tensor) -> Iterator[str]:

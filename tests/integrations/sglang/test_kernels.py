@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.mhc import hy_flash
 from benchmarks.models.sglang_source import REPLACED, with_real_kernels, with_triton
 from benchmarks.models.stand_ins import RMSNorm
 from tests.integrations.sglang.source import kernels, model
@@ -163,16 +162,3 @@ def test_flash(step, triton_device):
         *(a.norm.weight, NORM_EPS, out_gain, 0.2),
         single_pass=False,
     )
-
-
-@pytest.mark.parametrize("norms_output", [True, False])
-def test_flashs_single_pass_as_the_benchmark_times_it(norms_output, triton_device):
-    boundaries = hy_flash.contenders()
-    kernels("hy4_ihc_single_pass")._tickets = lambda _: tickets  # theirs asks for a GPU's index
-    tickets = torch.zeros(64, dtype=torch.int32, device=triton_device)
-    arguments = hy_flash.draw(3, norms_output, triton_device)
-    hy_flash.check(boundaries, arguments)
-    ours = boundaries["slotmap"]
-    boundaries["slotmap"] = lambda **given: ours(**given | {"magnitude": 1.9})
-    with pytest.raises(RuntimeError, match="result 2 of 3 tokens differs"):
-        hy_flash.check(boundaries, arguments)

@@ -140,6 +140,8 @@ class Worker(gpu_worker.Worker):
         post_pre = mhc.post_pre
 
         def wrong(*args, config, **kwargs):
+            if args[1].stride(-2) == 0:  # the first: its streams are alike, whichever way they mix
+                return post_pre(*args, config=config, **kwargs)
             mhc.post_pre = post_pre
             return post_pre(*args, config=replace(config, transpose_comb=True), **kwargs)
 
