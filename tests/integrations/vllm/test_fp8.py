@@ -148,7 +148,9 @@ def test_only_vllms_own_linear_gets_a_copy(module, reason, model):
 
 
 @pytest.mark.parametrize(
-    "other", [torch.clone, lambda x: x[:4], lambda x: x.view(torch.float16)], ids=str
+    "other",
+    [torch.clone, lambda x: x[:4], lambda x: x.view(torch.float16)],
+    ids=["a clone", "a slice", "another dtype"],
 )
 def test_another_tensor_gets_no_copy(other, model):
     model.attn.run = lambda x: (model.attn.fused_wqa_wkv(other(x)), x)[1]
