@@ -148,7 +148,7 @@ def main() -> None:
     device = torch.device("cuda")
     size = TRAINED if args.train else TIMED | {"layers": args.layers}
     results: dict[str, Any]
-    with getattr(trainer, "session", nullcontext)(device):
+    with getattr(trainer, "process_groups", nullcontext)(device):
         if args.train:
             results = train(trainer, size, device)
             for form, losses in results.items():

@@ -86,7 +86,7 @@ def model_parallel(**sizes: int) -> Iterator[None]:
 
 
 @contextmanager
-def session(device: torch.device) -> Iterator[None]:
+def process_groups(device: torch.device) -> Iterator[None]:
     """Megatron needs its process groups, even on one rank."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     loopback |= {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

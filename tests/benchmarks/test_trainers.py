@@ -20,7 +20,7 @@ def trainer(request):
     with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         if request.param == "megatron":
             stack.enter_context(on_the_device())
-            stack.enter_context(module.session(DEVICE))
+            stack.enter_context(module.process_groups(DEVICE))
         yield module
 
 

@@ -7,8 +7,8 @@ collect_ignore_glob = [] if importlib.util.find_spec("megatron") else ["test_*.p
 
 @pytest.fixture(scope="module")
 def one_rank():
-    from benchmarks.models.megatron import session
+    from benchmarks.models.megatron import process_groups
     from tests.integrations.megatron.device import DEVICE, on_the_device
 
-    with on_the_device(), session(DEVICE):
+    with on_the_device(), process_groups(DEVICE):
         yield
