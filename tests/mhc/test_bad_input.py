@@ -10,7 +10,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.overrides import BaseTorchFunctionMode
 
@@ -221,6 +221,7 @@ def test_out_may_share_memory_with_any_input(route, device, data):
 
 
 @settings(max_examples=300)
+@example(name="pre_eps", value=3e38)
 @given(
     name=st.sampled_from([field.name for field in dataclasses.fields(mhc.Config)]),
     value=st.one_of(
@@ -240,7 +241,9 @@ def test_a_config_is_refused_or_runs(name, value):
     _, arguments = make_call("pre", "cpu")
     direct = mhc.pre(**arguments | {"config": config})
     with BaseTorchFunctionMode():
-        assert_same_bits(mhc.pre(**arguments | {"config": config}), direct)
+        through_op = mhc.pre(**arguments | {"config": config})
+    # A pre_eps near fp32's largest number overflows the collapse, alike on both routes.
+    torch.testing.assert_close(through_op, direct, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_native_object_that_was_never_initialized_is_refused_every_time():
