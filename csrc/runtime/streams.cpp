@@ -1,5 +1,7 @@
 #include "runtime/streams.h"
 
+#include <cudaTypedefs.h>
+
 #include <bit>
 #include <map>
 #include <mutex>
@@ -59,6 +61,16 @@ Event::Event(const StreamGuard& on) {
 
 void Event::block(const StreamGuard& on) const {
   check_cuda(cudaStreamWaitEvent(on.handle(), event_.get()), "ordering two streams");
+}
+
+void add_to_capture(const StreamGuard& from, const StreamGuard& to) {
+  if (to.is_capturing()) return;
+  static const auto set_dependencies =
+      reinterpret_cast<PFN_cuStreamUpdateCaptureDependencies_v11030>(
+          driver_function("cuStreamUpdateCaptureDependencies"));
+  fork(from, to);
+  check_driver(set_dependencies(to.handle(), nullptr, 0, CU_STREAM_SET_CAPTURE_DEPENDENCIES),
+               "adding a stream to a capture");
 }
 
 }  // namespace slotmap

@@ -34,4 +34,8 @@ class Event {
 
 inline void fork(const StreamGuard& from, const StreamGuard& to) { Event(from).block(to); }
 
+// A graph that is being captured may only join a stream of its own. This makes `to` one, and gives
+// a join nothing to wait for: an edge from `from`'s last kernel would delay the one after the join.
+void add_to_capture(const StreamGuard& from, const StreamGuard& to);
+
 }  // namespace slotmap

@@ -46,6 +46,8 @@ const std::map<std::string, void*> kDriver = {
      pointer_to([](CUcontext* to, CUdevice) { return answer(to, context(false)); })},
     {"cuStreamGetCtx",
      pointer_to([](CUstream, CUcontext* to) { return answer(to, context(is_in_green_context)); })},
+    {"cuStreamUpdateCaptureDependencies",
+     pointer_to([](CUstream, CUgraphNode*, size_t, unsigned) { return CUDA_SUCCESS; })},
     {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode)},
 };
 

@@ -1,5 +1,6 @@
 """`side_stream=`: the same bits, the next sublayer's input at once, and the mixes after a join."""
 
+import ctypes
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -139,6 +140,36 @@ def test_what_a_fork_reads_is_held_until_a_later_call_joins_it(late, then):
         case.post_pre(side_stream=late.stream)
         late.join()
     assert residual() is None
+
+
+def count_capture_dependencies():
+    """The nodes that the current stream's next would follow."""
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    status, count = ctypes.byref(ctypes.c_int()), ctypes.c_size_t()
+    get_info = ctypes.CDLL("libcuda.so.1").cuStreamGetCaptureInfo_v2
+    nodes = ctypes.byref(ctypes.c_void_p())
+    assert get_info(stream, status, None, None, nodes, ctypes.byref(count)) == 0
+    return count.value
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "dependencies"), [(8, 2), (200, 1)])
+def test_a_join_adds_an_edge_to_a_graph_only_after_a_fork(tokens, dependencies):
+    case, side = make_case(tokens, 1024), torch.cuda.Stream(priority=-1)
+
+    def two_boundaries():
+        for _ in range(2):
+            new = case.post_pre(side_stream=side)
+            layer_input = new.layer_input + 0
+            torch.cuda.current_stream().wait_stream(side)
+            counts.append(count_capture_dependencies())
+        return new._replace(layer_input=layer_input, comb_mix=new.comb_mix + 0)
+
+    counts = []
+    graph, got = capture(two_boundaries)
+    graph.replay()
+    assert counts == [dependencies] * 2
+    assert_same_bits(got, case.post_pre())
 
 
 @pytest.mark.gpu

@@ -136,8 +136,7 @@ py::object Op::forward(py::handle arguments, py::handle config, py::handle out_o
   if (copies) out.copy_from(std::exchange(tensors["new_residual"], out));
   if (out) mark_written(py::make_tuple(out_object));
   if (fp8) fp8->finish();
-  // A graph that is being captured may only join a stream that it has forked.
-  if (side && !has_forked && on.is_capturing()) fork(on, *side);
+  if (side && !has_forked && on.is_capturing()) add_to_capture(on, *side);
 
   py::tuple results(results_.size() + has_stats);
   for (size_t i = 0; i < results.size(); ++i) {
