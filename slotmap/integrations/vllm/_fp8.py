@@ -12,12 +12,10 @@ A copy cannot be stale when it is handed over:
 - The call must be on the boundary's stream, and in a graph if and only if the boundary was.
 """
 
-import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +23,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from slotmap._torch import has_hooks, version_of
+from slotmap.integrations._fp8 import GROUPS, Layout, refusals, tell, verify
 from slotmap.integrations._verify import Verifier
 from slotmap.mhc._results import Fp8Out
 
@@ -37,21 +36,6 @@ _NEVER_ASKED = (
 verifier: Verifier | None = None
 
 
-class _Layout(NamedTuple):
-    group: int
-    is_column_major: bool
-    is_tma_aligned: bool  # each column of scales is then padded to 16 bytes
-
-    def allocate(self, residual: Tensor) -> Fp8Out:
-        tokens, _, hidden = residual.shape
-        groups, padded = hidden // self.group, tokens + -tokens % 4 * self.is_tma_aligned
-        strides = (1, padded) if self.is_column_major else (groups, 1)
-        return (
-            residual.new_empty((tokens, hidden), dtype=torch.float8_e4m3fn),
-            residual.new_empty_strided((tokens, groups), strides, dtype=torch.float32),
-        )
-
-
 @dataclass
 class _Sublayer:
     """What is known of one layer's attention, or of its experts."""
@@ -59,7 +43,7 @@ class _Sublayer:
     name: str
     refusal: str | None  # why it never gets a copy
     modules: tuple[Any, ...] = ()
-    layout: _Layout | None = None
+    layout: Layout | None = None
     unused_up_to: int = 0  # tokens: a batch of that size has had no use for a copy
 
 
@@ -68,7 +52,7 @@ class _Offer:
     """From one boundary. It has no copy at first, and then only learns what is asked for."""
 
     sublayer: _Sublayer
-    layout: _Layout | None
+    layout: Layout | None
     copy: Fp8Out | None
     place: object
     layer_input: Tensor | None = None
@@ -154,12 +138,12 @@ def hand_over(
     copy, difference = None, None
     if not (is_deep_gemm_e8m0_used() if use_ue8m0 is None else use_ue8m0):
         difference = "its scales are not powers of two"
-    elif group_size not in (32, 128):
+    elif group_size not in GROUPS:
         difference = f"its groups have {group_size} columns"
     elif eps != 1e-10 or dtype not in (None, torch.float8_e4m3fn) or out_q is not None:
         difference = "it is given an eps, a dtype or an output of its own"
     else:
-        copy = _take(made, _Layout(group_size, column_major_scales, tma_aligned_scales))
+        copy = _take(made, Layout(group_size, column_major_scales, tma_aligned_scales))
     made.unused_since = made.unused_since and difference
     if copy is None:
         return quantize(x, *options)
@@ -180,7 +164,7 @@ def _is_offered(made: _Offer, x: Tensor) -> bool:
     )
 
 
-def _take(made: _Offer, layout: _Layout) -> Fp8Out | None:
+def _take(made: _Offer, layout: Layout) -> Fp8Out | None:
     """If several ask, the last sets the layout: the routed experts, after the shared ones."""
     sublayer, layer_input = made.sublayer, made.layer_input
     assert layer_input is not None
@@ -208,59 +192,17 @@ def _place(tensor: Tensor) -> object:
     return torch.cuda.current_stream(), torch.cuda.is_current_stream_capturing()
 
 
-def _is_on_hopper(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == (9, 0)
-
-
 def _judge(name: str, sublayer: Any, consumer: str, residual: Tensor) -> _Sublayer:
-    if refusal := next(_refusals(sublayer, consumer, residual), None):
+    if refusal := next(refusals("vLLM", sublayer, consumer, residual), None):
         return _Sublayer(name, refusal)
     return _Sublayer(name, None, tuple(sublayer.modules()))
 
 
-def _refusals(sublayer: Any, consumer: str, residual: Tensor) -> Iterator[str]:
-    """Code that is not vLLM's might write to the layer input with a kernel of its own, unseen."""
-    if not _is_on_hopper(residual):
-        yield "the GPU is not a Hopper"
-    yield from _foreign(sublayer)
-    for module in getattr(sublayer, consumer).modules():
-        yield from _foreign(module)
-        if (method := getattr(module, "quant_method", None)) is not None:
-            yield from _foreign(method)
-
-
-def _foreign(value: object) -> Iterator[str]:
-    name = f"{type(value).__module__}.{type(value).__qualname__}"
-    if name.startswith("vllm.lora."):
-        yield "it has LoRA"
-    elif not name.startswith(("vllm.", "torch.")):
-        yield f"{name} is not vLLM's own"
-
-
 def _verify(verifier: Verifier, x: Tensor, ours: Fp8Out, theirs: Fp8Out) -> None:
-    counts = x.isfinite().all(1)
-    if (padding := verifier.padding()) is not None and len(padding) == len(x):
-        counts &= ~padding
-    (values, scales), (their_values, their_scales) = ours, theirs
-    for name, got, expected, where in (
-        ("scales", scales, their_scales, counts[:, None]),
-        ("values", values.view(torch.uint8), their_values.view(torch.uint8), counts[:, None]),
-        (
-            "strides",
-            torch.tensor(scales.stride()),
-            torch.tensor(theirs[1].stride()),
-            torch.tensor(True),
-        ),
-    ):
-        verifier.compare_exactly(f"{QUANTIZER}'s {name}", got, expected, where)
-    verifier.count(QUANTIZER)
+    verify(verifier, QUANTIZER, ours, theirs, x.isfinite().all(1))
+    strides = torch.tensor(ours[1].stride()), torch.tensor(theirs[1].stride())
+    verifier.compare_exactly(f"{QUANTIZER}'s strides", *strides, torch.tensor(True))
 
 
-@cache
 def _tell(sublayer: str, reason: str | None) -> None:
-    """Once for each process."""
-    logger = logging.getLogger("vllm.slotmap")
-    if reason is None:
-        logger.warning("slotmap writes the FP8 input of V4's %s.", sublayer)
-    else:
-        logger.warning("slotmap leaves the input of V4's %s to vLLM, since %s.", sublayer, reason)
+    tell("vLLM", f"V4's {sublayer}", reason)

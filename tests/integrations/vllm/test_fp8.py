@@ -80,8 +80,8 @@ def model(monkeypatch, caplog):
         )
         importlib.import_module("vllm.utils.deep_gemm").is_deep_gemm_e8m0_used = lambda: True
         monkeypatch.setattr(torch.ops._C, "per_token_group_fp8_quant", kernel, raising=False)
-        monkeypatch.setattr(_fp8, "_is_on_hopper", lambda tensor: True)
-        _fp8._tell.cache_clear()
+        monkeypatch.setattr("slotmap.integrations._fp8.is_on_hopper", lambda tensor: True)
+        _fp8.tell.cache_clear()
         layer = layers.v4_layer(layers.HIDDEN, "cpu", layers.ODD_CONFIG)
         attn, ffn = (
             Sublayer("fused_wqa_wkv", Projection(**LINEAR)),
