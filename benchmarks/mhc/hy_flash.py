@@ -1,10 +1,10 @@
-"""HY-V4-Flash's boundary: SGLang's single pass for Hopper, beside the plugin's calls.
+"""HY-V4-Flash's boundary: SGLang's single pass for Hopper, beside slotmap's calls.
 
     python -m benchmarks.mhc.hy_flash --out hy_flash.json
 
-SGLang's kernel also norms the sublayer's output, which costs the plugin a second call. It runs from
-$SLOTMAP_SGLANG_SOURCE, or the installed SGLang, and needs only Triton. In a model, the smallest
-batches take SGLang's cluster kernel with or without the plugin.
+SGLang's kernel also norms the sublayer's output, which costs slotmap a second call. The plugin
+leaves SGLang the batches where that loses. The kernel runs from $SLOTMAP_SGLANG_SOURCE, or the
+installed SGLang, and needs only Triton.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from benchmarks.timing import graph_us, in_turn, machine
 from slotmap.integrations.sglang._mhc_hy import flash_boundary
 
 HIDDEN = 3072  # the only width of the single pass
-TOKENS = (1, 8, 32, 64, 128, 256, 512, 1024, 4096, 8192)
+TOKENS = (1, 8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 CALLS = 8  # each on activations and weights of its own
 TOLERANCE = 1e-2
 

@@ -4,13 +4,18 @@ HY-V4's methods are replaced, and not the kernels below them: the methods catch 
 kernel, and go on in plain torch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from slotmap import mhc
-from slotmap.integrations.sglang._mhc_v4 import Tensors, gain_and_eps, make_config
+from slotmap.integrations.sglang._mhc_v4 import Tensors, gain_and_eps, is_deterministic, make_config
+
+# SGLang norms a sublayer's output in its one pass, where we need another launch. On Hopper that
+# makes us the slower up to 1,024 tokens, as `benchmarks.mhc.hy_flash` shows.
+FEWEST_TOKENS_WITH_OUTPUT_NORM = 2048
 
 
 def _config(magnitude: float, rms_eps: float, hc_eps: float, norm_eps: float | None) -> mhc.Config:
@@ -49,6 +54,16 @@ def head(self: Any, hidden_states: Tensor, norm: Any = None) -> Tensor:
     config = make_config(self.config.rms_norm_eps, self.config.hc_eps, norm_eps=norm_eps)
     weights = self.hc_head_fn.weight, self.hc_head_scale, self.hc_head_base
     return mhc.head(hidden_states, *weights, norm_weight=gain, config=config)
+
+
+def faster_flash_boundary(
+    original: Callable[..., Tensors], output: Any, residual: Tensor, *args: Any, **kwargs: Any
+) -> Tensors:
+    is_slower = (
+        kwargs.get("out_norm_weight") is not None and len(residual) < FEWEST_TOKENS_WITH_OUTPUT_NORM
+    )
+    boundary = original if is_slower and not is_deterministic() else flash_boundary
+    return boundary(output, residual, *args, **kwargs)
 
 
 def flash_boundary(

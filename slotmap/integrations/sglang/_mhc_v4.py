@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slotmap import mhc
 from slotmap.integrations import _config
+from slotmap.integrations.sglang import _fp8
 
 Tensors = tuple[Tensor, ...]
 
@@ -36,6 +37,13 @@ def layer_config(
     return make_config(rms_eps, hc_eps, hc_eps, 2.0, sinkhorn_iters, norm_eps=norm_eps)
 
 
+def is_deterministic() -> bool:
+    """A row's bits must then not depend on its batch, and so neither may the choice of kernels."""
+    from sglang.srt.batch_invariant_ops.batch_invariant_ops import is_batch_invariant_mode_enabled
+
+    return is_batch_invariant_mode_enabled()
+
+
 def gain_and_eps(norm: Any) -> tuple[Tensor | None, float | None]:
     return (None, None) if norm is None else (norm.weight, norm.variance_epsilon)
 
@@ -50,16 +58,24 @@ def _all_reduce_memory() -> AbstractContextManager[Any]:
 
 
 def _pre(residual: Tensor, weights: Tensors, gain: Tensor | None, config: mhc.Config) -> mhc.Pre:
+    copy = _fp8.prepare(residual, gain)
     with _all_reduce_memory():
-        return mhc.pre(residual, *weights, norm_weight=gain, config=config)
+        new = mhc.pre(residual, *weights, norm_weight=gain, fp8_out=copy, config=config)
+    _fp8.offer(new.layer_input)
+    return new
 
 
 def _post_pre(
     inputs: Tensors, weights: Tensors, gain: Tensor | None, config: mhc.Config
 ) -> mhc.PostPre:
     out = torch.empty_like(inputs[1])  # the new residual is large, and is never all-reduced
+    copy = _fp8.prepare(out, gain)
     with _all_reduce_memory():
-        return mhc.post_pre(*inputs, *weights, norm_weight=gain, out=out, config=config)
+        new = mhc.post_pre(
+            *inputs, *weights, norm_weight=gain, out=out, fp8_out=copy, config=config
+        )
+    _fp8.offer(new.layer_input)
+    return new
 
 
 def pre(

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from slotmap import mhc
-from slotmap.integrations.sglang._mhc_v4 import Tensors, layer_config, make_config
+from slotmap.integrations.sglang import _fp8
+from slotmap.integrations.sglang._mhc_v4 import Tensors, is_deterministic, layer_config, make_config
 
 
 def _config(hc: Any) -> mhc.Config:
@@ -26,23 +27,15 @@ def _leaves_to_sglang(step: str, norm: Any, is_quantized: bool, is_mega: bool = 
         reason = "SGLANG_OPT_DSV41_MEGA_MHC_PREFILL is set"
     elif norm.cast_x_before_out_mul or norm.variance_size_override is not None:
         reason = "its norm is not a plain RMSNorm"
-    elif is_quantized and not _is_deterministic():
+    # If deterministic, SGLang would norm some sizes of batch itself, and pass the others on to us.
+    # So we norm them all, and the projection quantizes its own input.
+    elif is_quantized and not is_deterministic():
         reason = "its result is quantized"
     else:
         return False
     if not torch.compiler.is_compiling():
         _say(step, reason)
     return True
-
-
-def _is_deterministic() -> bool:
-    """SGLang would then norm some sizes of batch itself, and pass the others on to us.
-
-    So we norm them all, and the projection quantizes its own input.
-    """
-    from sglang.srt.batch_invariant_ops.batch_invariant_ops import is_batch_invariant_mode_enabled
-
-    return is_batch_invariant_mode_enabled()
 
 
 @cache
@@ -56,6 +49,10 @@ def _takes_quantized_input(boundary: Any) -> bool:
         or boundary.accepts_mxfp8_deepgemm
         or boundary.mega_moe_input is not None
     )
+
+
+def _norm_and_copy(residual: Tensor, norm: Any) -> dict[str, Any]:
+    return {"norm_weight": norm.weight, "fp8_out": _fp8.prepare(residual, norm.weight)}
 
 
 def coefficients(hc: Any, x: Tensor) -> Tensors:
@@ -74,7 +71,8 @@ def collapse_and_norm(
     if _leaves_to_sglang("a collapse", hc.norm, quantized is not None):
         return original(hc, state, quantized)
     pre_mix = "first" if state.pre is None else state.pre
-    return mhc.collapse(state.residual, pre_mix, norm_weight=hc.norm.weight, config=_config(hc))
+    options = _norm_and_copy(state.residual, hc.norm)
+    return _fp8.offer(mhc.collapse(state.residual, pre_mix, **options, config=_config(hc)))
 
 
 def leave_mixes_to_the_stream(
@@ -124,14 +122,12 @@ def post_and_more(
     ):
         return original(hc, y, residual, coefficients, next)
     pre_mix, post_mix, comb_mix = coefficients
-    inputs, gain = (y, residual, post_mix, comb_mix), next.norm.weight
+    inputs, options = (y, residual, post_mix, comb_mix), _norm_and_copy(residual, next.norm)
     if next.hc is None:
         config = make_config(norm_eps=next.norm.variance_epsilon)
-        step = mhc.post_collapse(*inputs, pre_mix, norm_weight=gain, config=config)
-        return HcState(step.residual, pre_mix, HcNormed(step.layer_input))
+        step = mhc.post_collapse(*inputs, pre_mix, **options, config=config)
+        return HcState(step.residual, pre_mix, HcNormed(_fp8.offer(step.layer_input)))
     weights = next.hc.fn, next.hc.scale, next.hc.base
-    new = mhc.post_pre(
-        *inputs, *weights, pre_mix=pre_mix, norm_weight=gain, config=_config(next.hc)
-    )
+    new = mhc.post_pre(*inputs, *weights, pre_mix=pre_mix, **options, config=_config(next.hc))
     mixes = new.pre_mix, new.post_mix, new.comb_mix
-    return HcState(new.residual, pre_mix, HcNormed(new.layer_input), mixes)
+    return HcState(new.residual, pre_mix, HcNormed(_fp8.offer(new.layer_input)), mixes)

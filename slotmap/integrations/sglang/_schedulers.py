@@ -13,8 +13,9 @@ from torch import Tensor
 
 from slotmap.integrations import _ranks
 from slotmap.integrations._engine import VERIFY, Plugin
-from slotmap.integrations._patching import Around, Targets
+from slotmap.integrations._patching import Around, Targets, do_nothing
 from slotmap.integrations._verify import Verifier
+from slotmap.integrations.sglang import _fp8
 from slotmap.integrations.sglang._targets import OVERRIDDEN_SETTINGS
 from slotmap.integrations.sglang._views import VIEWS
 
@@ -31,6 +32,7 @@ def hooks(plugin: Plugin) -> Targets:
             )
 
     targets: Targets = {"sglang.srt.distributed.bootstrap": {"init_parallel_runtime": Around(meet)}}
+    _fp8.verifier = plugin.verifier
     if plugin.verifier is not None:
         targets |= _Verification(plugin, plugin.verifier).hooks()
     return targets
@@ -67,6 +69,10 @@ class _Verification:
         return {
             "sglang.srt.arg_groups.cuda_graph_hook": {
                 "parse_cuda_graph_config": Around(self._configure),
+            },
+            # V4.1 captures the last layers of a prefill while it serves, whatever the settings.
+            "sglang.srt.models.deepseek_v4_replay_tail": {
+                "DecoderReplayTail.maybe_create": do_nothing,
             },
             "sglang.srt.managers.scheduler": {
                 "Scheduler.init_model_worker": Around(self._load),

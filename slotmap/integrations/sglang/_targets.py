@@ -8,10 +8,13 @@ from pathlib import Path
 
 from slotmap.integrations._digests import Digests, Part
 from slotmap.integrations._patching import Around, Targets, Used, do_nothing
-from slotmap.integrations.sglang import _mhc_hy, _mhc_v4, _mhc_v41
+from slotmap.integrations.sglang import _fp8, _mhc_hy, _mhc_v4, _mhc_v41
 
 _KERNELS = "sglang.kernels.ops.layernorm"
 _MODELS = "sglang.srt.models"
+_QUANTIZATION = "sglang.srt.layers.quantization"
+
+_READ_WITH_COPY = Around(_fp8.read_with_copy, needs_known_code=True)
 
 # They choose among the kernels that are replaced.
 OVERRIDDEN_SETTINGS = (
@@ -57,6 +60,13 @@ _MHC: Targets = {
             "norm accepts_mxfp8 norm_fusable hc accepts_mxfp8_deepgemm mega_moe_input extend"
         ),
     },
+    # The FP8 copy.
+    f"{_MODELS}.deepseek_v4_boundary": {
+        "HcReadCall.read": _READ_WITH_COPY,
+        "HcReadCall.update_and_read": _READ_WITH_COPY,
+        "ReadState": Used("streams post comb quantized stats stats_stream call"),
+    },
+    f"{_QUANTIZATION}.fp8_utils": {"_fp8_block_gemv_enabled": Used()},
     f"{_MODELS}.glm5_next": {"Glm5NextDecoderLayer.hc_ffn_post_pre": _mhc_v4.glm_post_pre},
     f"{_MODELS}.xing4_0": {"mHCModule.hc_pre": _mhc_v4.xing_pre},
     f"{_MODELS}.hunyuan_v4": {
@@ -67,10 +77,9 @@ _MHC: Targets = {
     },
     # Flash's cluster kernel, which fuses a quantizer, is chosen above these and so stays.
     f"{_KERNELS}.hy4_ihc": {
-        "_hy4_ihc_post_pre_norm_triton": _mhc_hy.flash_boundary,
+        "_hy4_ihc_post_pre_norm_triton": Around(_mhc_hy.faster_flash_boundary),
         "fused_hy4_ihc_post": _mhc_hy.post,
     },
-    f"{_KERNELS}.hy4_ihc_single_pass": {"prepare_hy4_ihc_single_pass": do_nothing},
     "sglang.srt.batch_invariant_ops.batch_invariant_ops": {
         "is_batch_invariant_mode_enabled": Used(),
     },
@@ -84,12 +93,20 @@ _MHC: Targets = {
 
 _LAYERS = (
     f"{_MODELS}.deepseek_v4.DeepseekV4DecoderLayerBase.refresh_mhc_norm_weight_cache",
-    f"{_MODELS}.deepseek_v4_boundary.HcReadCall.read",
     f"{_MODELS}.hunyuan_v4.HYV4DecoderLayer.forward",
     f"{_MODELS}.hunyuan_v4_flash.HYV4FlashDecoderLayer._ihc_pre",
 )
 
-PARTS = {"mhc": Part(_MHC, _LAYERS)}
+# They take a quantized input to the GEMM that they would have quantized it for.
+_FP8_CONSUMERS = (
+    f"{_MODELS}.deepseek_v4.DeepseekV4CudaDecoderLayer.forward",
+    f"{_QUANTIZATION}.fp8.Fp8LinearMethod.apply",
+    f"{_QUANTIZATION}.fp8_utils.{_fp8.DEEPGEMM}",
+    f"{_QUANTIZATION}.fp8_utils.{_fp8.TRITON}",
+    f"sglang.kernels.ops.quantization.fp8_kernel.{_fp8.QUANTIZER}",
+)
+
+PARTS = {"mhc": Part(_MHC, _LAYERS + _FP8_CONSUMERS)}
 
 DIGESTS = Digests(
     Path(__file__).with_name("digests.ini"),

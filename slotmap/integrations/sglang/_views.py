@@ -48,6 +48,10 @@ def _collapse(layer_input: Tensor, **_: Any) -> Tensors:
     return (layer_input,)
 
 
+def _as_they_are(results: Tensors, **_: Any) -> Tensors:
+    return results
+
+
 def _post_and_more(state: Any, hc: Any, next: Any, **_: Any) -> Tensors:
     from sglang.srt.models.deepseek_v4_mhc import combine, mix_stats
 
@@ -61,6 +65,7 @@ VIEWS: dict[str, View] = {
     "DeepseekV4DecoderLayerBase.hc_pre": _deepseek_pre,
     "Glm5NextDecoderLayer.hc_ffn_post_pre": _glm_post_pre,
     "mHCModule.hc_pre": _layer_pre,
+    "_hy4_ihc_post_pre_norm_triton": _as_they_are,
     "_combine": _collapse,
     "_post_fusion": _post_and_more,
 }

@@ -11,10 +11,12 @@ import torch
 
 from benchmarks.models.sglang_source import REPLACED, with_real_kernels, with_triton
 from benchmarks.models.stand_ins import RMSNorm
+from slotmap.integrations.sglang import _mhc_hy
 from tests.integrations.sglang.source import kernels, model
 from tests.support.decoder import assert_near, randomize
 
 OURS = {name: row for rows in REPLACED.values() for name, row in rows.items()}
+OURS["_hy4_ihc_post_pre_norm_triton"] = _mhc_hy.flash_boundary
 # Large and unlike, so that one in the wrong place shows.
 RMS_EPS, PRE_EPS, SINKHORN_EPS, MULTIPLIER, ROUNDS, NORM_EPS = 0.3, 0.05, 0.02, 1.5, 3, 0.7
 CONSTANTS = RMS_EPS, PRE_EPS, SINKHORN_EPS, MULTIPLIER, ROUNDS

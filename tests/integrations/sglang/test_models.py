@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.models.sglang_source import ALLOCATOR
+from slotmap.integrations.sglang import _mhc_hy
 from tests.integrations.sglang import layers, source
 from tests.integrations.sglang.source import kernels, model
 from tests.support.decoder import assert_near, record_calls
@@ -80,6 +81,7 @@ def run_in_torch(make, x):
 
 @each_model
 def test_a_model_runs_on_slotmap_alone_and_agrees(make, device, monkeypatch):
+    monkeypatch.setattr(_mhc_hy, "FEWEST_TOKENS_WITH_OUTPUT_NORM", 0)
     x, calls = embedding(), record_calls(monkeypatch)
     expected = run_in_torch(make, x)
     assert not calls
@@ -180,3 +182,21 @@ def test_only_two_batch_overlap_shares_the_gpu(overlaps, monkeypatch):
         fn, scale, base = map(torch.randn, [(4, 4 * HIDDEN), 1, 4])
         kernels("mhc_head").fused_hc_head(torch.randn(3, 4, HIDDEN), fn, scale, base, 1e-6, 1e-6)
     assert said == [overlaps]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "norms_output", "is_deterministic", "who"),
+    [(8, True, False, "SGLang"), (8, False, False, "us"), (8, True, True, "us"),
+     (2047, True, False, "SGLang"), (2048, True, False, "us")],
+)  # fmt: skip
+def test_flash_keeps_its_own_pass_where_that_is_faster(
+    tokens, norms_output, is_deterministic, who, monkeypatch
+):
+    monkeypatch.setattr(_mhc_hy, "flash_boundary", lambda *args, **kwargs: "us")
+    monkeypatch.setattr(_mhc_hy, "is_deterministic", lambda: is_deterministic)
+    with source.with_plugin():
+        kernels("hy4_ihc").hy4_ihc_single_pass = lambda **kwargs: "SGLang"
+        gain = torch.ones(8) if norms_output else None
+        arguments = None, torch.empty(tokens, 4, 8), *[None] * 9
+        boundary = kernels("hy4_ihc").hy4_ihc_post_pre_norm
+        assert boundary(*arguments, out_norm_weight=gain, single_pass=True) == who

@@ -92,6 +92,9 @@ def test_no_setting_of_sglangs_for_mhc_is_overlooked():
 def scheduler(monkeypatch):
     """Its batch is a function. SGLang's side of each comparison is its own torch code."""
 
+    class Tail:
+        maybe_create = classmethod(lambda cls, model: cls())
+
     class Scheduler:
         def init_model_worker(self):
             return "loaded"
@@ -108,6 +111,7 @@ def scheduler(monkeypatch):
         provide("managers.scheduler", Scheduler=Scheduler)
         provide("arg_groups.cuda_graph_hook", parse_cuda_graph_config=lambda args: dict(args))
         provide("runtime_context", get_forward=lambda: Settings(forward_batch=None))
+        provide("models.deepseek_v4_replay_tail", DecoderReplayTail=Tail)
         source.model("glm5_next").is_cross_layer_mhc_fusion_enabled = lambda: True
         register()
         yield Scheduler()
@@ -193,6 +197,7 @@ def test_graphs_are_turned_off_aloud_and_a_choice_of_them_is_refused(scheduler, 
     parsed = provide("arg_groups.cuda_graph_hook").parse_cuda_graph_config({})
     assert parsed == {"disable_cuda_graph": True}
     assert "the model runs without CUDA graphs" in caplog.text
+    assert provide("models.deepseek_v4_replay_tail").DecoderReplayTail.maybe_create(None) is None
     provide("model_executor.cuda_graph_config", cuda_graph_fully_disabled=lambda: True)
     assert scheduler.init_model_worker() == "loaded"
     provide("model_executor.cuda_graph_config", cuda_graph_fully_disabled=lambda: False)
