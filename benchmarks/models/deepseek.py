@@ -1,4 +1,4 @@
-"""Small random DeepSeek-V4 and V4.1 models, for vLLM.
+"""Small random DeepSeek-V4 and V4.1 models, and the requests that they are served.
 
 They have the real hidden sizes and attention shapes, but six layers and eight experts.
 
@@ -10,6 +10,7 @@ They have the real hidden sizes and attention shapes, but six layers and eight e
 """
 
 import math
+import random
 import re
 import zlib
 from pathlib import Path
@@ -17,6 +18,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+BATCHES = (1, 8, 32, 128)
+PREFILL = 4096
 
 VOCABULARY = 4096
 _EXPERTS = 8
@@ -77,6 +81,10 @@ MODELS = {
     "v41-engram": _V41 | _FP8 | _ENGRAM,
     "v41-mx": _V41 | _MX | _ENGRAM,
 }
+
+
+def prompt(seed: int, length: int) -> dict[str, list[int]]:
+    return {"prompt_token_ids": random.Random(seed).choices(range(VOCABULARY), k=length)}
 
 
 def save_tokenizer(folder: Path, size: int = VOCABULARY) -> None:

@@ -2,15 +2,11 @@
 
 import importlib
 import json
-import random
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models.deepseek import VOCABULARY, register_random_loader, save_tokenizer
-
-BATCHES = (1, 8, 32, 128)
-PREFILL = 4096
+from benchmarks.models.deepseek import BATCHES, PREFILL, register_random_loader, save_tokenizer
 
 SETTINGS = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
@@ -35,10 +31,6 @@ OPTIONS = {
         "decode_cudagraph_capture_request_sizes": list(BATCHES),
     },
 }
-
-
-def prompt(seed: int, length: int) -> dict[str, list[int]]:
-    return {"prompt_token_ids": random.Random(seed).choices(range(VOCABULARY), k=length)}
 
 
 def greedy(**options: Any) -> Any:

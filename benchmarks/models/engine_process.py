@@ -1,4 +1,4 @@
-"""A vLLM engine in a process of its own, since the plugin cannot be taken out of one again."""
+"""An engine in a process of its own, since the plugin cannot be taken out of one again."""
 
 import contextlib
 import multiprocessing
@@ -12,8 +12,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-# Keeps vLLM to this host.
-LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# Keeps an engine to this host.
+LOCAL = {
+    "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo",
+}  # fmt: skip
 
 
 class EngineFailed(RuntimeError):
@@ -42,8 +45,8 @@ class EngineProcess:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._traceback_is = "above" if log is None else f"in {log}"
-        environment = {"SLOTMAP_VLLM": str(int(plugin)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        environment["SLOTMAP_VERIFY"] = "0"
+        environment = dict.fromkeys(("SLOTMAP_VLLM", "SLOTMAP_SGLANG"), str(int(plugin)))
+        environment |= {"SLOTMAP_VERIFY": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         arguments = make, environment | LOCAL | dict(settings or {}), log, theirs
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()

@@ -1,4 +1,4 @@
-"""What the engine benchmarks do around vLLM: their processes, their checks and their sums."""
+"""What the engine benchmarks do around an engine: their processes, their checks and their sums."""
 
 import importlib
 import json
@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.integrations import step_trace, vllm_deepseek
-from benchmarks.models.deepseek import MODELS, randomize, save_tokenizer
+from benchmarks.integrations import deepseek_pairs, step_trace
+from benchmarks.integrations.vllm_deepseek import VLLM
+from benchmarks.models.deepseek import BATCHES, MODELS, randomize, save_tokenizer
 from benchmarks.models.engine_process import EngineFailed, EngineProcess
 from tests.integrations.vllm import source as vllm_source
 
@@ -93,11 +94,11 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
 
     class Canned:
         def __init__(self, make, plugin, settings, log):
-            side = vllm_deepseek.SIDES[plugin]
+            side = "slotmap" if plugin else "vllm"
             answers = {"tables_from": side, "kernel": f"{side}::mhc::boundary", "log": TALLY}
             self.answers, self.step_us = answers | (changes if plugin else {}), 110 - 10 * plugin
             log.write_text(self.answers["log"] if "SLOTMAP_VERIFY" in settings else "")
-            self.batches = map(str, vllm_deepseek.BATCHES)
+            self.batches = map(str, BATCHES)
             self.ask = self.close = lambda *args: None
 
         def answer(self, patience_s):
@@ -106,7 +107,7 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
             return self.answers | {"start_s": 9}
 
         def call(self, method, *args):
-            batches = [str(batch) for batch in vllm_deepseek.BATCHES]
+            batches = [str(batch) for batch in BATCHES]
             if method == "next_batch":
                 return next(self.batches, None)
             if method == "step_us":
@@ -118,13 +119,13 @@ def run_deepseek(monkeypatch, tmp_path, **changes):
                 "kernels": {batch: [{"name": self.answers["kernel"]}] for batch in batches},
             }
 
-    monkeypatch.setattr(vllm_deepseek, "EngineProcess", Canned)
-    return vllm_deepseek.run(["v4"], tmp_path, 1)
+    monkeypatch.setattr(deepseek_pairs, "EngineProcess", Canned)
+    return deepseek_pairs.run(VLLM, ["v4"], tmp_path, 1)
 
 
 def test_a_model_that_agrees_gets_its_figures(monkeypatch, tmp_path):
     results, faults = run_deepseek(monkeypatch, tmp_path)
-    lines = list(vllm_deepseek.tabulate(results))
+    lines = list(deepseek_pairs.tabulate(VLLM, results))
     assert faults == []
     assert lines[2] == "| v4 | step" + " | 110 → 100 (1.100)" * 5 + " |"
     assert lines[-2] == (
@@ -139,8 +140,8 @@ def test_a_round_counts_only_if_both_sides_launch_kernels_equally_fast():
 
     stock = engine([(1.2, 115, 1.2)] * 20 + [(1.0, 100 + i, 1.0) for i in range(9)])
     ours = engine([(1.0, 100, 1.0)] * 29)
-    chosen = vllm_deepseek.time_step({"vllm": stock, "slotmap": ours})
-    assert chosen == {"vllm": 104, "slotmap": 100, "tiny_kernel": 1.0}
+    chosen = deepseek_pairs.time_step({"stock": stock, "slotmap": ours})
+    assert chosen == {"stock": 104, "slotmap": 100, "tiny_kernel": 1.0}
 
 
 @pytest.mark.parametrize(

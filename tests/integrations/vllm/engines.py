@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.models import deepseek_vllm, kernels_run
-from benchmarks.models.deepseek import MODELS
-from benchmarks.models.deepseek_vllm import greedy, prompt
+from benchmarks.models.deepseek import MODELS, prompt
+from benchmarks.models.deepseek_vllm import greedy
 from benchmarks.models.engine_process import LOCAL, EngineProcess
 from tests.support.child_process import ENVIRONMENT
 
