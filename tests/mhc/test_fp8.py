@@ -145,7 +145,8 @@ def test_splitk(force_plan, hidden, group):
     check(case.post_pre, case.residual, group, is_fused=hidden != 1152)
 
 
-@on_kernels
+@pytest.mark.gpu
+@pytest.mark.emulate
 @pytest.mark.parametrize(
     ("hidden", "group", "shares_gpu", "is_fused"),
     [
@@ -164,6 +165,17 @@ def test_sm90_fused(force_plan, hidden, group, shares_gpu, is_fused):
     case = uneven_case(35, hidden)
     run = partial(case.post_pre, config=mhc.Config(shares_gpu=shares_gpu))
     check(run, case.residual, group, is_fused)
+    assert _C.mhc_last_plan() == "sm90_fused"
+
+
+@on_kernels
+@pytest.mark.parametrize(("tokens", "hidden", "group"), [(11, 4096, 128), (59, 5120, 32)])
+def test_one_launch_of_sm90_fused(force_plan, tokens, hidden, group):
+    """Racecheck takes seconds for each tile of a cluster. In the second, a stage is used again."""
+    force_plan("sm90_fused", max_clusters=1)
+    case = uneven_case(tokens, hidden)
+    pair = make_pair(case.residual, group)
+    assert_is_copy(pair, case.post_pre(fp8_out=pair))
     assert _C.mhc_last_plan() == "sm90_fused"
 
 

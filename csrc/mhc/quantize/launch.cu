@@ -1,7 +1,8 @@
 // Quantizes a layer input that is already in memory.
 //
-// Grid: the layer input's vectors of 8 columns, row after row. A thread owns one. A row is whole
-// groups, so no group lies in two warps.
+// Grid: the layer input's pieces of 32 bytes, from last to first, since the last are still in L2. A
+// thread owns one; with 16 bytes too few loads are in flight. A row is whole groups, so no group
+// lies in two warps.
 #include "mhc/common/outputs.cuh"
 #include "mhc/quantize/launch.h"
 #include "runtime/launch.h"
@@ -9,11 +10,12 @@
 namespace slotmap::mhc::quantize {
 namespace {
 
-constexpr int kThreads = 256, kColumns = 8;
+constexpr int kThreads = 256, kThreadBytes = 32;
 
 template <class T>
 __global__ __launch_bounds__(kThreads) void quantize_kernel(const __grid_constant__ Params p) {
-  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kColumns;
+  constexpr int kColumns = kThreadBytes / sizeof(T);
+  const int64_t index = (int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x) * kColumns;
   const int64_t token = index / p.hidden;
   const bool exists = token < p.num_tokens;
   with_fp8_copy(p, token, index % p.hidden, [&](const auto& copy) {
@@ -33,7 +35,8 @@ void load_kernels() {
 }
 
 void launch(const Params& params, const StreamGuard& on) {
-  const int64_t ctas = ceil_div<int64_t>(params.num_tokens * params.hidden, kThreads * kColumns);
+  const int64_t bytes = params.num_tokens * params.hidden * size_of(params.layer_input_dtype);
+  const int64_t ctas = ceil_div<int64_t>(bytes, kThreads * kThreadBytes);
   slotmap::launch(kKernels[static_cast<int>(params.layer_input_dtype)],
                   {.grid = dim3(ctas), .block = kThreads}, on, params);
 }
