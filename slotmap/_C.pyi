@@ -11,8 +11,7 @@ INTERFACE_FINGERPRINT: str
 SOURCES_FINGERPRINT: str
 CUDA_VERSION: int
 MHC_OPERANDS: dict[str, dict[str, Any]]
-MHC_MAX_SPLITK_FORKED_TOKENS: int
-MHC_MAX_REDUCE_FORKED_TOKENS: int
+MHC_MAX_FORKED_TOKENS: int
 
 def built_architectures() -> list[str]: ...
 def require_driver(version: int, /) -> None: ...

@@ -135,7 +135,7 @@ constexpr Plan kPlans[] = {
            return can_fork(p) && p.collapse != Collapse::kOwn &&
                   (!p.projection_input || p.config.static_inputs);
          },
-     .pays = up_to<tuning::kMaxSplitkForkedTokens>,
+     .pays = up_to<tuning::kMaxForkedTokens>,
      .side = Side::kGemmAndReduce,
      .workspace_floats = splitk::workspace_floats,
      .launch = launch_splitk_forked},
@@ -146,7 +146,7 @@ constexpr Plan kPlans[] = {
            return can_fork(p) &&
                   (p.collapse == Collapse::kOwn ? is_fusable(p) : p.projection_input != nullptr);
          },
-     .pays = up_to<tuning::kMaxReduceForkedTokens>,
+     .pays = up_to<tuning::kMaxForkedTokens>,
      .side = Side::kReduce,
      .workspace_floats = splitk::workspace_floats,
      .launch = launch_reduce_forked},

@@ -18,12 +18,9 @@ namespace slotmap::mhc::tuning {
 // is 3% slower at batch 1.
 constexpr int kMaxPostForkedTokens = 32;
 
-// The largest batch for which it pays to fork the whole projection.
-constexpr int kMaxSplitkForkedTokens = 128;
-
-// The same for its reduction alone. In a serving engine that fork gains 1.6% of DeepSeek-V4's
-// decode step at batch 1, 1.4% at 8, and 0.2% at 32.
-constexpr int kMaxReduceForkedTokens = 64;
+// The largest batch for which it pays to fork the projection, or its reduction alone. In a serving
+// engine the latter gains 1 to 2% of DeepSeek-V4's decode step up to batch 8, and 0.5% at 128.
+constexpr int kMaxForkedTokens = 128;
 
 // The SMs of a GEMM on the side stream. Each holds up a CTA of the sublayer's first matmul.
 constexpr int side_stream_sms(int64_t tokens) { return tokens <= 64 ? 32 : 64; }

@@ -243,8 +243,8 @@ def test_a_call_that_is_not_fusable_forks_too(late, op, config):
     ("form", "tokens", "plan"),
     [
         small("own", 1, "reduce forked"),
-        small("own", 64, "reduce forked"),
-        small("own", 65, "splitk"),
+        small("own", 128, "reduce forked"),
+        small("own", 129, "splitk"),
         small("carried", 1, "splitk forked"),
         small("first", 128, "splitk forked"),
         small("carried", 129, "splitk"),

@@ -20,8 +20,7 @@ inline void define_names(py::module_& module) {
   module.def("mhc_check_out", &check_out);
   module.def("mhc_pack_config", &pack_config);
   module.attr("MHC_OPERANDS") = describe_operands();
-  module.attr("MHC_MAX_SPLITK_FORKED_TOKENS") = tuning::kMaxSplitkForkedTokens;
-  module.attr("MHC_MAX_REDUCE_FORKED_TOKENS") = tuning::kMaxReduceForkedTokens;
+  module.attr("MHC_MAX_FORKED_TOKENS") = tuning::kMaxForkedTokens;
   module.def("mhc_load_kernels", &load_kernels);
   module.def("mhc_last_plan", &last_plan);
   module.def("mhc_force_plan", &force_plan, py::arg("plan") = "",

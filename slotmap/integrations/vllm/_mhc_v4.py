@@ -47,7 +47,7 @@ def _make_pre(default_norm_eps: float) -> Callable[..., Tensors]:
         config = make_config(
             rms_eps, hc_pre_eps, hc_sinkhorn_eps, hc_post_mult_value, sinkhorn_repeat, norm_eps
         )
-        weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual, own_mix=True)
+        weights, side = (fn, hc_scale, hc_base), _side_stream.choose(residual)
         new = mhc.pre(
             residual,
             *weights,
@@ -145,7 +145,7 @@ def _make_post_pre(in_place: bool, default_norm_eps: float) -> Callable[..., Ten
             norm_weight=norm_weight,
             out=residual if in_place else None,
             fp8_out=_fp8.prepare(fn, residual),
-            side_stream=_side_stream.choose(residual, own_mix=True),
+            side_stream=_side_stream.choose(residual),
             config=config,
         )
         return new.residual, new.post_mix.unsqueeze(-1), new.comb_mix, _fp8.offer(new.layer_input)

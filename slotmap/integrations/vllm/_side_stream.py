@@ -18,18 +18,14 @@ from torch.compiler import is_compiling
 
 from slotmap import _C
 
-# No plan forks a larger batch.
-MOST_TOKENS = _C.MHC_MAX_SPLITK_FORKED_TOKENS
-MOST_TOKENS_OF_OWN_MIX = _C.MHC_MAX_REDUCE_FORKED_TOKENS
 
-
-def is_faster(tokens: int, own_mix: bool = False) -> bool:
+def is_faster(tokens: int) -> bool:
     """Whether to offer slotmap a side stream, which it may still decline.
 
     Outside a graph the host sets the pace, and a fork and a join only add to its work.
     """
     return (
-        0 < tokens <= (MOST_TOKENS_OF_OWN_MIX if own_mix else MOST_TOKENS)
+        0 < tokens <= _C.MHC_MAX_FORKED_TOKENS
         and torch.cuda.is_initialized()
         and torch.cuda.is_current_stream_capturing()
     )
@@ -66,15 +62,13 @@ def _own_stream(current: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream() if stream == current else stream
 
 
-def choose(
-    residual: Tensor, offered: torch.cuda.Stream | None = None, *, own_mix: bool = False
-) -> torch.cuda.Stream | None:
+def choose(residual: Tensor, offered: torch.cuda.Stream | None = None) -> torch.cuda.Stream | None:
     """Joins the last boundary, and returns the stream, if any, that this one must fork onto.
 
     A stream that vLLM has `offered` is one that vLLM will join.
     """
     join()
-    if is_compiling() or not is_faster(len(residual), own_mix):
+    if is_compiling() or not is_faster(len(residual)):
         if offered is not None:
             offered.wait_stream(torch.cuda.current_stream())  # a graph may only join what it forked
         return None

@@ -82,7 +82,7 @@ def test_nothing_forks_where_it_is_not_safe(state, step, graphs, device):
 
 
 def test_nothing_forks_where_it_is_not_faster(graphs, device):
-    forks = [count_v4_forks(graphs, device, tokens) for tokens in (1, 64, 65)]
+    forks = [count_v4_forks(graphs, device, tokens) for tokens in (1, 128, 129)]
     assert forks == [BOUNDARIES, BOUNDARIES, 0]
     assert not _side_stream.is_faster(TOKENS)  # outside a capture
 
@@ -223,7 +223,7 @@ def test_v41_takes_the_stream_that_vllm_offers(ranks, graphs, v41_stack, device)
 
 
 def test_vllm_may_join_a_stream_that_was_declined(graphs, v41_stack, device, monkeypatch):
-    monkeypatch.setattr(_side_stream, "MOST_TOKENS", TOKENS - 1)
+    monkeypatch.setattr("slotmap._C.MHC_MAX_FORKED_TOKENS", TOKENS - 1)
     stack, x = v41_stack(stream=torch.cuda.Stream()), activations(device, TOKENS)
     layers.check_v41(graphs.capture(lambda: layers.run_v41(stack, x)), stack, x)
     assert graphs.forks == []
