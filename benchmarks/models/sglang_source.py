@@ -90,7 +90,7 @@ def on_one_rank(
     return source.imported({**ours, **(values or {})})
 
 
-_MORE_KERNELS = ("hc_combine_norm", "mhc_post_split_h")
+_MORE_KERNELS = ("hc_combine_norm", "hy4_ihc_single_pass", "mhc_post_split_h")
 _WITH_COMPILERS = dataclasses.replace(
     SGLANG,
     real=SGLANG.real | {f"{KERNELS}.{name}" for name in _MORE_KERNELS},
