@@ -1,10 +1,12 @@
 """What every engine's plugin does: read its settings, judge the engine's code, and swap ours in."""
 
+import contextlib
+import gc
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,18 @@ ALLOW_UNTESTED = "SLOTMAP_ALLOW_UNTESTED"
 VERIFY = "SLOTMAP_VERIFY"
 
 _MOST_NAMES = 6  # in a message
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Syntax trees have no cycles, and the search for some would double the time to judge them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,7 @@ class Engine:
     # rely on no body, so only their names and parameters are checked.
     hooks: Callable[[Plugin], Targets] = lambda plugin: {}
 
+    @_without_gc()
     def activate(self) -> Plugin | None:
         """Swaps in the parts that the switch asks for, or raises and swaps in nothing.
 

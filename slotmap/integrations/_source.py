@@ -7,6 +7,7 @@ formatting, and equal on every Python.
 
 import ast
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -144,9 +145,10 @@ class Source:
     def callers(self, functions: set[str], keyword: str) -> Iterator[str]:
         """The functions and methods that use any of `functions`, in files that hold `keyword`."""
         words = {name.rpartition(".")[2] for name in functions}
+        any_word = re.compile(rf"\b({'|'.join(words)})\b".encode())
         for file in self._folder.rglob("*.py") if words else ():
             text = file.read_bytes()
-            if keyword.encode() not in text or not any(word.encode() in text for word in words):
+            if keyword.encode() not in text or not any_word.search(text):
                 continue
             parts = file.relative_to(self._folder).with_suffix("").parts
             if module := self.module(".".join((self.package, *parts)).removesuffix(".__init__")):

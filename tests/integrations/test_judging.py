@@ -1,5 +1,6 @@
 """Which code an engine may change and keep its plugin."""
 
+import gc
 import importlib
 import os
 import re
@@ -40,6 +41,7 @@ def test_a_change_that_a_part_reaches_stops_it(rows, edit, name, publish):
     with pytest.raises(RuntimeError, match=rf"has changed: (\S+; )?toy\.{name}[.;] "):
         publish(rows, edit=edit).activate()
     assert not hasattr(importlib.import_module("toy.kernels").scale, "__wrapped__")
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
