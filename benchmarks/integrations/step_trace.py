@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.models.kernels_run import Kernel, record
 
-_MHC = re.compile("mhc|hc_(prenorm|head|collapse|expand)")
+_MHC = re.compile("mhc|hc_(prenorm|head|collapse|expand|mix|split_sinkhorn|combine)")
 
 
 def trace(graph: torch.cuda.CUDAGraph, path: Path) -> list[Kernel]:

@@ -6,7 +6,7 @@ They have the real hidden sizes and attention shapes, but six layers and eight e
     v4-bf16, v41-bf16  the same in bf16
     v41-engram         v41 with two Engram layers, whose rows are real but few, on the host
     v41-mx             that with the checkpoint's formats: FP8 in blocks of 32, and FP4 experts.
-                       On Hopper vLLM needs its Marlin or Humming kernels for them.
+                       On Hopper vLLM needs its Humming kernels for them.
 """
 
 import math

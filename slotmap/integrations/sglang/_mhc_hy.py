@@ -14,7 +14,7 @@ from slotmap import mhc
 from slotmap.integrations.sglang._mhc_v4 import Tensors, gain_and_eps, is_deterministic, make_config
 
 # SGLang norms a sublayer's output in its one pass, where we need another launch. On Hopper that
-# makes us the slower up to 1,024 tokens, as `benchmarks.mhc.hy_flash` shows.
+# makes us the slower up to about 1,000 tokens, as `benchmarks.mhc.hy_flash` shows.
 FEWEST_TOKENS_WITH_OUTPUT_NORM = 2048
 
 
