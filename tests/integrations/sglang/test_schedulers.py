@@ -1,5 +1,6 @@
 """The ranks' meeting and `SLOTMAP_VERIFY=1`, on SGLang's layers under a stand-in scheduler."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -10,12 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.mhc import hy_flash
 from benchmarks.models.engine_process import read_tally
 from benchmarks.models.sglang_source import SGLANG, on_one_rank
 from benchmarks.models.stand_ins import Settings
 from slotmap import mhc
 from slotmap.integrations import _ranks
 from slotmap.integrations._verify import Mismatch
+from slotmap.integrations.sglang._mhc_hy import flash_boundary
 from slotmap.integrations.sglang._plugin import register
 from slotmap.integrations.sglang._targets import OVERRIDDEN_SETTINGS
 from tests.integrations.sglang import layers, source
@@ -180,6 +183,18 @@ def test_a_wrong_result_stops_the_batch(make, function, field, message, schedule
     spoil(monkeypatch, function, field)
     with pytest.raises(Mismatch, match=f"slotmap differs from SGLang in {message} is off"):
         scheduler.run_batch(batch_of(make))
+
+
+@pytest.mark.parametrize("norms_output", [False, True])
+def test_flashs_boundary_is_compared_unless_it_was_sglangs(norms_output, scheduler):
+    kernels, arguments = source.kernels("hy4_ihc"), hy_flash.draw(3, norms_output, "cpu")
+    kernels.hy4_ihc_single_pass = lambda **given: flash_boundary(
+        **given | {"magnitude": 1.9, "single_pass": True}
+    )
+    differs = pytest.raises(Mismatch, match="post_pre_norm_triton: result 2 is off")
+    with contextlib.nullcontext() if norms_output else differs:
+        results = scheduler.run_batch(lambda: kernels.hy4_ihc_post_pre_norm(**arguments))
+        assert torch.equal(results[2], kernels.hy4_ihc_single_pass(**arguments)[2])
 
 
 def test_only_padding_is_ignored(scheduler, monkeypatch):
