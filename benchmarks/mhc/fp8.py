@@ -19,26 +19,19 @@ from torch.cuda import Stream
 from benchmarks.timing import machine
 from slotmap import mhc
 from slotmap._chain import FORMS, V4, V41, Chain, Form, Row, State, Weights, run_post_pre, tabulate
+from slotmap.integrations._fp8 import Layout
 
 MODELS = (V4, V4._replace(hidden=7168), V41)
 TOKENS = (1, 8, 32, 128, 512, 4096)
-
-
-def make_fp8_out(x: Tensor, is_v41: bool) -> tuple[Tensor, Tensor]:
-    """V4.1 has groups of 32, row after row. V4 has groups of 128, in padded columns."""
-    tokens, hidden = x.shape
-    if is_v41:
-        scales = x.new_empty(tokens, hidden // 32, dtype=torch.float32)
-    else:
-        scales = x.new_empty(hidden // 128, -(-tokens // 4) * 4, dtype=torch.float32).T[:tokens]
-    return torch.empty_like(x, dtype=torch.float8_e4m3fn), scales
+V4_LAYOUT = Layout(128, is_column_major=True, is_tma_aligned=True)
+V41_LAYOUT = Layout(32, is_column_major=False, is_tma_aligned=False)
 
 
 def _with_fp8(
     forks: bool, x: Tensor, state: State, weights: Weights, side: Stream
 ) -> tuple[Tensor, State]:
     stream = side if forks else None
-    fp8_out = make_fp8_out(x, is_v41=state.pre_mix is not None)
+    fp8_out = (V4_LAYOUT if state.pre_mix is None else V41_LAYOUT).allocate(state.residual)
     post_pre = partial(mhc.post_pre, fp8_out=fp8_out, side_stream=stream)
     layer_input, state = run_post_pre(post_pre, x, state, weights)
     return layer_input, state._replace(unjoined=stream)

@@ -54,8 +54,7 @@ def _foreign(engine: str, values: Iterable[object]) -> Iterator[str]:
 
 def verify(verifier: Verifier, name: str, ours: Fp8Out, theirs: Fp8Out, counts: Tensor) -> None:
     """Bit for bit, in each token that `counts` and is no padding."""
-    if (padding := verifier.padding()) is not None and len(padding) == len(counts):
-        counts = counts & ~padding
+    counts = verifier.less_padding(counts)
     (values, scales), (their_values, their_scales) = ours, theirs
     verifier.compare_exactly(f"{name}'s scales", scales, their_scales, counts[:, None])
     bytes_ = values.view(torch.uint8), their_values.view(torch.uint8)

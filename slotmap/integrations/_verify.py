@@ -91,6 +91,11 @@ class Verifier:
             at = tuple(wrong[0].tolist())
             self._fail(name, f"entry {list(at)} is {ours[at].item()} for {theirs[at].item()}")
 
+    def less_padding(self, counts: Tensor) -> Tensor:
+        """The tokens that count. A tensor with other rows than the batch's has no known padding."""
+        padding = self.padding()
+        return counts if padding is None or len(padding) != len(counts) else counts & ~padding
+
     def count(self, name: str) -> None:
         self._calls[name] += 1
 
@@ -139,9 +144,7 @@ class Verifier:
         errors = ((ours - theirs).norm(dim=1) / size.clamp(min=1e-20)).nan_to_num(
             math.inf, math.inf
         )
-        ignored = ~size.isfinite()
-        if (padding := self.padding()) is not None and len(padding) == len(ignored):
-            ignored |= padding
+        ignored = ~self.less_padding(size.isfinite())
         error, token = (value.item() for value in errors.masked_fill(ignored, 0).max(0))
         self._worst[kind] = max(self._worst[kind], error)
         if error > (most := TOLERANCES[kind]):
