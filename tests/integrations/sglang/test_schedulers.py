@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.mhc import hy_flash
 from benchmarks.models.engine_process import read_tally
 from benchmarks.models.sglang_source import SGLANG, on_one_rank
 from benchmarks.models.stand_ins import Settings
@@ -22,6 +21,7 @@ from slotmap.integrations.sglang._mhc_hy import flash_boundary
 from slotmap.integrations.sglang._plugin import register
 from slotmap.integrations.sglang._targets import OVERRIDDEN_SETTINGS
 from tests.integrations.sglang import layers, source
+from tests.integrations.sglang.test_kernels import draw
 from tests.support.gloo import run_on_two_processes
 
 HIDDEN = 256
@@ -187,7 +187,15 @@ def test_a_wrong_result_stops_the_batch(make, function, field, message, schedule
 
 @pytest.mark.parametrize("norms_output", [False, True])
 def test_flashs_boundary_is_compared_unless_it_was_sglangs(norms_output, scheduler):
-    kernels, arguments = source.kernels("hy4_ihc"), hy_flash.draw(3, norms_output, "cpu")
+    kernels, a = source.kernels("hy4_ihc"), draw("cpu", 3, HIDDEN, rows=8, scales=2)
+    arguments = {
+        "output": a.x, "residual": a.residual, "post": a.post,
+        **dict(zip(("hc_fn", "hc_scale", "hc_base"), a.weights, strict=True)),
+        "magnitude": 2.0, "norm_eps": 1e-6, "hc_eps": 1e-6,
+        "rms_weight": a.norm.weight, "rms_eps": 1e-6,
+        "out_norm_weight": a.norm.weight if norms_output else None, "out_norm_eps": 1e-6,
+        "single_pass": True,
+    }  # fmt: skip
     kernels.hy4_ihc_single_pass = lambda **given: flash_boundary(
         **given | {"magnitude": 1.9, "single_pass": True}
     )
