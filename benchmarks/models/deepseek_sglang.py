@@ -1,4 +1,4 @@
-"""Serves a random DeepSeek model with SGLang's own server, over HTTP on the loopback address.
+"""Serves a random DeepSeek model with `sglang serve`, over HTTP on the loopback address.
 
 Only the weights are ours: no kernel has a stand-in. It needs no FlashInfer, and accepts kernel
 wheels older than those that SGLang pins, so that it can run on an older torch.
@@ -7,6 +7,7 @@ wheels older than those that SGLang pins, so that it can run on an older torch.
 import json
 import multiprocessing
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,7 +32,7 @@ OPTIONS = [
     "--host", HOST, "--load-format", "dummy", "--skip-tokenizer-init", "--skip-server-warmup",
     "--disable-radix-cache", "--sampling-backend", "pytorch", "--grammar-backend", "none",
     "--max-running-requests", str(max(BATCHES)), "--chunked-prefill-size", str(PREFILL),
-    "--cuda-graph-bs-decode", *map(str, BATCHES), "--disable-prefill-cuda-graph",
+    "--cuda-graph-bs-decode", *map(str, BATCHES),
     # A fixed size, so that several engines fit on one GPU.
     "--max-total-tokens", str(2**19), "--mem-fraction-static", "0.8",
     "--swa-full-tokens-ratio", "0.5", "--sleep-on-idle",
@@ -102,18 +103,23 @@ class Server:
 
 
 def _serve(options: list[str], prepare: Callable[[], object] | None) -> None:
-    """As `sglang serve` does, with schedulers that make up their weights."""
-    from sglang.srt.plugins import load_plugins
+    """`sglang serve`, with schedulers that make up their weights."""
+    from sglang.cli import main, serve
     from sglang.srt.utils import kill_itself_when_parent_died
 
-    kill_itself_when_parent_died()
-    load_plugins()
-    from sglang.srt.entrypoints.http_server import launch_server
-    from sglang.srt.server_args import prepare_server_args
+    run = serve._run_llm
 
-    arguments = prepare_server_args(options)
-    arguments.resolve_once()
-    launch_server(arguments, run_scheduler_process_func=partial(_run_scheduler, prepare))
+    def run_llm(request: Any) -> None:
+        from sglang.srt.entrypoints import http_server  # as in the command, after the plugins
+
+        http_server.launch_server = partial(
+            http_server.launch_server, run_scheduler_process_func=partial(_run_scheduler, prepare)
+        )
+        run(request)
+
+    kill_itself_when_parent_died()
+    serve._run_llm, sys.argv = run_llm, ["sglang", "serve", *options]
+    main.main()
 
 
 def _run_scheduler(prepare: Callable[[], object] | None, *args: Any, **kwargs: Any) -> None:
