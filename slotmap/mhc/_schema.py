@@ -15,12 +15,15 @@ from slotmap.mhc._ops import OPS, OPTIONAL_TENSORS, RESULTS, Call
 _POST = "x residual post_mix comb_mix"
 _COLLAPSE = "pre_mix pre_mix_word norm_weight"
 _FIELDS = "rms_eps pre_eps sinkhorn_eps post_multiplier sinkhorn_iters norm_eps static_weights"
-_LATER = "shares_gpu rms_eps_outside post_eps transpose_comb softmax_eps comb_min comb_max"
+_MORE = "shares_gpu rms_eps_outside post_eps transpose_comb softmax_eps comb_min comb_max"
+_LATER = f"{_MORE} layer_input_dtype static_inputs"
 FIXED = {
     "pre": f"residual fn scale base {_COLLAPSE} projection_input {_FIELDS} | saves_stats {_LATER}",
     "post": f"{_POST} |",
     "post_pre": f"{_POST} fn scale base {_COLLAPSE} stream_mean {_FIELDS} | saves_stats {_LATER}",
-    "coefficients": f"residual fn scale base projection_input {_FIELDS} | saves_stats {_LATER}",
+    "coefficients": (
+        f"residual fn scale base projection_input {_FIELDS} | saves_stats {_MORE} static_inputs"
+    ),
     "collapse": f"residual {_COLLAPSE} {_FIELDS} | {_LATER}",
     "post_collapse": f"{_POST} {_COLLAPSE} stream_mean {_FIELDS} | {_LATER}",
     "head": f"residual fn scale base norm_weight {_FIELDS} | saves_stats {_LATER}",

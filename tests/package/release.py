@@ -1,5 +1,5 @@
 """What a release commits us to. To record one, give it an entry in `VERSIONS`, and then run, with
-its own build and the oldest torch that it supports:
+its own build, the oldest torch that it supports, transformers and NeMo AutoModel:
 
 python -m tests.package.release tests/package/released/<version>
 """
@@ -19,6 +19,7 @@ import torch
 
 import slotmap
 from slotmap import mhc
+from slotmap.mhc import _functions
 
 MODULES = (
     "slotmap",
@@ -118,10 +119,35 @@ class EveryOpAndForm(EveryOp):
         )
 
 
+class EveryOpAndOutput(EveryOpAndForm):
+    """Adds `HyperHead`'s op, a narrower layer input, a strided `out` and an FP8 copy.
+
+    What is rounded is a plain copy of an input, so that no device rounds it the other way.
+    """
+
+    def forward(self, x, residual, fn, scale, base, gain, *slots):
+        first = mhc.pre(residual, fn, scale, base, config=self.config)
+        post = x, residual, first.post_mix, first.comb_mix
+        flat = residual.detach().flatten(1).unsqueeze(1)
+        values, scales = flat.new_empty(3, 32, dtype=torch.float8_e4m3fn), flat.new_empty(3, 1)
+        mhc.collapse(flat, "first", fp8_out=(values, scales))
+        out = residual.new_zeros(3, 8, 4).mT
+        slotmap.mhc.post(*(tensor.detach() for tensor in post), out=out)  # the reference has none
+        return (
+            *super().forward(x, residual, fn, scale, base, gain, *slots),
+            *_functions.post_head(*post, fn[:4], scale[:1], base[:4], config=self.config),
+            mhc.collapse(residual, "first", layer_input_dtype=torch.bfloat16),
+            values.float(),
+            scales,
+            out,
+        )
+
+
 class Version(NamedTuple):
     fields: dict  # all that its `Config` had, none at its default
     defaults: dict  # of those fields, where today's differ or may come to
     program: type[EveryOp]
+    forms: tuple[dict, ...] = ({}, {}, {})  # of two connections and a head
 
     @property
     def config(self):
@@ -133,9 +159,18 @@ _FIELDS_1 = dict(
     norm_eps=0.4, static_weights=True,
 )  # fmt: skip
 _FIELDS_2 = dict(shares_gpu=True, rms_eps_outside=True, post_eps=0.05, transpose_comb=True)
+_FIELDS_3 = dict(softmax_eps=0.01, comb_min=-1.0, comb_max=1.5, static_inputs=True)
+_CARRIED = {"pre_mix": "carried"}
+_NO_COMB = _CARRIED | {"comb": False}
 VERSIONS = {
     "1": Version(_FIELDS_1, {}, EveryOp),
     "2": Version(_FIELDS_1 | _FIELDS_2, {"shares_gpu": False}, EveryOpAndForm),
+    "3": Version(
+        _FIELDS_1 | _FIELDS_2 | _FIELDS_3,
+        {},
+        EveryOpAndOutput,
+        (_NO_COMB, _NO_COMB, _CARRIED),
+    ),
 }
 
 
@@ -145,9 +180,11 @@ def stored_objects(version):
     return [version.config, *slotmap.SlotMappingMode, *(cls(*cls._fields) for cls in results)]
 
 
-def make_modules(config, default_config):
-    connections = (mhc.HyperConnection(8, 3, config=c) for c in (config, default_config))
-    return torch.nn.ModuleList([*connections, mhc.HyperHead(8, 3, config=config)])
+def make_modules(version):
+    classes = mhc.HyperConnection, mhc.HyperConnection, mhc.HyperHead
+    configs = version.config, mhc.Config(**version.defaults), version.config
+    rows = zip(classes, configs, version.forms, strict=True)
+    return torch.nn.ModuleList(cls(8, 3, config=config, **form) for cls, config, form in rows)
 
 
 def run_modules(modules, x, gain):
@@ -162,10 +199,17 @@ def run_modules(modules, x, gain):
 
 
 def names_in_patched_pickles():
-    """Such a pickle opens under one transformers only, so we store what it needs of ours."""
-    from benchmarks.models.hf import MODELS, make_model
+    """Such a pickle opens under one release of its library, so we store what it needs of ours.
+
+    Megatron's and torchtitan's models do not pickle, patched or not.
+    """
+    from benchmarks.models import hf, nemo
     from slotmap.integrations.transformers import patch
 
+    models = [patch(hf.make_model(name, 64, "cpu")) for name in hf.MODELS]
+    models += (
+        nemo.patch(nemo.make_model(name, torch.device("cpu"), "float32")) for name in nemo.MODELS
+    )
     names = set()
 
     class Unpickler(pickle.Unpickler):
@@ -173,13 +217,12 @@ def names_in_patched_pickles():
             names.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    for model in MODELS:
-        Unpickler(io.BytesIO(pickle.dumps(patch(make_model(model, 64, "cpu"))))).load()
+    Unpickler(io.BytesIO(pickle.dumps(models))).load()
     return sorted(name for name in names if "slotmap" in name)
 
 
 def record_modules(folder, version):
-    modules = make_modules(version.config, mhc.Config())
+    modules = make_modules(version)
     for parameter in modules.parameters():
         torch.nn.init.normal_(parameter)
     inputs = torch.randn(5, 8), torch.randn(8)
@@ -195,7 +238,9 @@ def record(folder):
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "schemas.json").write_text(json.dumps(op_schemas(), indent=0) + "\n")
     (folder / "objects.pickle").write_bytes(pickle.dumps(stored_objects(version)))
-    (folder / "patched_names.json").write_text(json.dumps(names_in_patched_pickles()) + "\n")
+    (folder / "patched_names.json").write_text(
+        json.dumps(names_in_patched_pickles(), indent=0) + "\n"
+    )
 
     torch.manual_seed(0)
     floats = map(torch.randn, [(3, 8), (3, 4, 8), (24, 32), 3, 24, 8])

@@ -95,7 +95,8 @@ def test_an_exported_program_still_has_gradients(folder, device, monkeypatch):
     floats = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
     version = release.VERSIONS[folder.name]
     module = version.program(version.config)
-    monkeypatch.setattr(release, "mhc", reference)
+    for name in "mhc", "_functions":
+        monkeypatch.setattr(release, name, reference)
     got, expected = (
         torch.autograd.grad(sum(r.square().sum() for r in run(*inputs)), floats)
         for run in (program.module(), module)
@@ -104,8 +105,7 @@ def test_an_exported_program_still_has_gradients(folder, device, monkeypatch):
 
 
 def fresh_modules(folder):
-    version = release.VERSIONS[folder.name]
-    return release.make_modules(version.config, mhc.Config(**version.defaults))
+    return release.make_modules(release.VERSIONS[folder.name])
 
 
 def assert_modules_give_what_they_gave(modules, folder, device):
@@ -129,16 +129,34 @@ def test_state_dicts_load_whole(folder, device):
     assert_modules_give_what_they_gave(modules, folder, device)
 
 
+def patched_names(folder):
+    names = json.loads((folder / "patched_names.json").read_text())
+    return {
+        name.removeprefix("slotmap.integrations."): pkgutil.resolve_name(name) for name in names
+    }
+
+
 @releases(holding="patched_names.json")
 def test_a_pickled_patched_model_finds_its_names_and_comes_back_patched(folder):
-    """It calls the one name with transformers' class, and fills the result with the state."""
+    """It calls one name with transformers' class, and fills the result with the state."""
     from benchmarks.models.hf import make_model
     from slotmap.integrations.transformers import patch
 
-    (name,) = json.loads((folder / "patched_names.json").read_text())
+    restore = patched_names(folder)["transformers._restore"]
     head = make_model("DeepSeek-V4", 64, "cpu").model.hc_head
     stock_class, streams = type(head), torch.randn(1, 3, 4, 64)
-    restored, expected = pkgutil.resolve_name(name)(stock_class), head(streams)
+    restored, expected = restore(stock_class), head(streams)
     restored.__setstate__(head.__getstate__())
     assert type(restored) is type(patch(head)) is not stock_class
     torch.testing.assert_close(restored(streams), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", RELEASES[2:], ids=lambda folder: folder.name)
+def test_a_pickled_nemo_model_finds_its_names(folder):
+    """It calls one name with a mixin of ours and NeMo's class."""
+    names = patched_names(folder)
+    mixins = [value for name, value in names.items() if name.startswith("nemo.")]
+    assert mixins
+    for mixin in mixins:
+        restored = names["_trainers._restore"](mixin, torch.nn.Identity)
+        assert type(restored).__bases__ == (mixin, torch.nn.Identity)
