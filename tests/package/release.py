@@ -198,18 +198,25 @@ def run_modules(modules, x, gain):
     return hidden.detach(), *torch.autograd.grad(hidden.sin().sum(), list(modules.parameters()))
 
 
-def names_in_patched_pickles():
+def patched_transformers_models():
+    from benchmarks.models.hf import MODELS, make_model
+    from slotmap.integrations.transformers import patch
+
+    return [patch(make_model(name, 64, "cpu")) for name in MODELS]
+
+
+def patched_nemo_models():
+    from benchmarks.models.nemo import MODELS, make_model
+    from slotmap.integrations.nemo import patch
+
+    return [patch(make_model(name, torch.device("cpu"))) for name in MODELS]
+
+
+def names_in_pickle(models):
     """Such a pickle opens under one release of its library, so we store what it needs of ours.
 
     Megatron's and torchtitan's models do not pickle, patched or not.
     """
-    from benchmarks.models import hf, nemo
-    from slotmap.integrations.transformers import patch
-
-    models = [patch(hf.make_model(name, 64, "cpu")) for name in hf.MODELS]
-    models += (
-        nemo.patch(nemo.make_model(name, torch.device("cpu"), "float32")) for name in nemo.MODELS
-    )
     names = set()
 
     class Unpickler(pickle.Unpickler):
@@ -238,9 +245,8 @@ def record(folder):
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "schemas.json").write_text(json.dumps(op_schemas(), indent=0) + "\n")
     (folder / "objects.pickle").write_bytes(pickle.dumps(stored_objects(version)))
-    (folder / "patched_names.json").write_text(
-        json.dumps(names_in_patched_pickles(), indent=0) + "\n"
-    )
+    names = names_in_pickle(patched_transformers_models() + patched_nemo_models())
+    (folder / "patched_names.json").write_text(json.dumps(names, indent=0) + "\n")
 
     torch.manual_seed(0)
     floats = map(torch.randn, [(3, 8), (3, 4, 8), (24, 32), 3, 24, 8])

@@ -30,7 +30,7 @@ from tests.integrations.transformers.twins import (
     prompts,
     with_head,
 )
-from tests.package.release import names_in_patched_pickles
+from tests.package.release import names_in_pickle, patched_transformers_models
 
 
 def logits(model, ids):
@@ -104,7 +104,8 @@ def test_a_copy_is_patched_and_has_its_own_weights(name, duplicate, calls):
 
 
 def test_a_pickle_names_nothing_of_ours_that_may_move():
-    assert names_in_patched_pickles() == ["slotmap.integrations.transformers._restore"]
+    names = names_in_pickle(patched_transformers_models())
+    assert names == ["slotmap.integrations.transformers._restore"]
 
 
 @pytest.mark.parametrize(
