@@ -5,6 +5,12 @@
 namespace slotmap::block_table {
 namespace {
 
+// hasattr would make and drop an exception for each of a list's numpy integers.
+bool has_length(py::handle object) {
+  PyTypeObject* const type = Py_TYPE(object.ptr());
+  return PyType_GetSlot(type, Py_sq_length) || PyType_GetSlot(type, Py_mp_length);
+}
+
 void require_aligned(const Tensor& tensor) {
   if (tensor.is_aligned(size_of(tensor.dtype()))) return;
   tensor.fail("must be aligned to its elements, got an address that is not");
@@ -34,8 +40,7 @@ int64_t read_integer(const char* op, const char* name, py::handle object) {
   py::object converted;
   if (!PyLong_CheckExact(object.ptr())) {
     // Tensors and arrays have __index__ too, even of bools, and reading one could wait for a GPU.
-    if (PyBool_Check(object.ptr()) || !PyIndex_Check(object.ptr()) ||
-        py::hasattr(object, "__len__")) {
+    if (PyBool_Check(object.ptr()) || !PyIndex_Check(object.ptr()) || has_length(object)) {
       throw py::type_error(
           concat(op, ": ", name, " must be an integer, got ", Py_TYPE(object.ptr())->tp_name));
     }

@@ -1,7 +1,7 @@
 // Every threshold that chooses a plan, a kernel or a grid, beside its reason.
 //
-// All were measured on an H100, and `python -m benchmarks.mhc.thresholds` shows where the plans
-// cross. Other GPUs take the same values, which scale with their SM count and their L2.
+// They were measured on an H100 or an H200, and `python -m benchmarks.mhc.thresholds` shows where
+// the plans cross. Other GPUs take the same values, which scale with their SM count and their L2.
 //
 // No value here changes the bits of a forward call. Those that do are in common/partition.h, and
 // a kernel's block size and register budget stand beside that kernel.

@@ -52,6 +52,7 @@ def test_ids_come_in_many_containers(ids):
         ([1.0], TypeError, "must be an integer, got float"),
         ([True], TypeError, "must be an integer, got bool"),
         ([torch.tensor(1)], TypeError, "must be an integer, got Tensor"),
+        ([np.array(1)], TypeError, "must be an integer, got numpy.ndarray"),
         (np.ones(1), TypeError, "integer dtype, got float64"),
         (torch.ones(1), TypeError, "got torch.float32"),
         (b"12", TypeError, "got bytes"),
