@@ -20,29 +20,53 @@ namespace {
 
 using splitk::MixStore;
 
-// A call that is not fusable takes a launch of its own for post.
-splitk::Partials launch_post_and_gemm(const Params& params, const Resources& with) {
-  const int sms = with.on.gpu().num_sms;
-  if (!params.x || is_fusable(params)) {
-    return splitk::launch_gemm(params, with.workspace, sms, with.on);
-  }
+// A call that is not fusable takes a launch of its own for post. Returns what the GEMM has to do.
+Params launch_unfused_post(const Params& params, const StreamGuard& on) {
+  if (!params.x || is_fusable(params)) return params;
   Params post = params;
   post.collapse = Collapse::kNone;
-  post_collapse::launch(post, with.on);
-  return splitk::launch_gemm(params.after_post(), with.workspace, sms, with.on);
+  post_collapse::launch(post, on);
+  return params.after_post();
 }
 
 bool fuses_collapse(const Params& params) { return is_fusable(params) && params.layer_input; }
 
-void launch_pass(const Params& params, bool is_last, const Resources& with) {
-  const splitk::Partials partials = launch_post_and_gemm(params, with);
-  if (fuses_collapse(params)) {
-    return splitk::launch_reduce_collapse(params, partials,
-                                          is_last ? MixStore::kLast : MixStore::kNotLast, with.on);
+int64_t layer_input_bytes(const Params& p) {
+  return p.layer_input ? p.num_tokens * p.hidden * size_of(p.layer_input_dtype) : 0;
+}
+
+// Until the collapse the layer input's memory is free, and it may hold more partial sums than a
+// workspace would.
+int64_t splitk_workspace_floats(const Params& params) {
+  const bool borrows =
+      fuses_collapse(params) || layer_input_bytes(params) > splitk::workspace_limit(params);
+  return borrows ? 0 : splitk::workspace_floats(params);
+}
+
+template <class Launch>
+void for_each_pass(const Params& params, int64_t most, Launch launch) {
+  for (int64_t first = 0; first < params.num_tokens; first += most) {
+    launch(params.tokens_from(first, most), /*is_last=*/first + most >= params.num_tokens);
   }
+}
+
+void launch_splitk(const Params& params, const Resources& with) {
+  const int sms = with.on.gpu().num_sms;
+  if (fuses_collapse(params)) {
+    return for_each_pass(params, splitk::kMaxPassTokens, [&](const Params& pass, bool is_last) {
+      splitk::launch_reduce_collapse(pass, splitk::launch_gemm(pass, nullptr, sms, with.on),
+                                     is_last ? MixStore::kLast : MixStore::kNotLast, with.on);
+    });
+  }
+  float* const room = with.workspace ? with.workspace : static_cast<float*>(params.layer_input);
+  const int64_t most = splitk::tokens_per_pass(
+      params, with.workspace ? splitk::workspace_limit(params) : layer_input_bytes(params));
+  for_each_pass(launch_unfused_post(params, with.on), most, [&](const Params& pass, bool is_last) {
+    splitk::launch_reduce(pass, splitk::launch_gemm(pass, room, sms, with.on),
+                          is_last && !params.layer_input, with.on);
+  });
+  if (!params.layer_input) return;
   Params rest = params.after_post();
-  splitk::launch_reduce(rest, partials, is_last && !rest.layer_input, with.on);
-  if (!rest.layer_input) return;
   if (rest.collapse == Collapse::kOwn) {
     rest.collapse = Collapse::kCarried;
     rest.pre_mix = rest.new_pre_mix;
@@ -50,21 +74,10 @@ void launch_pass(const Params& params, bool is_last, const Resources& with) {
   post_collapse::launch(rest, with.on);
 }
 
-// A fused collapse needs none: the partial sums wait in the layer input's memory.
-int64_t splitk_workspace_floats(const Params& params) {
-  return fuses_collapse(params) ? 0 : splitk::workspace_floats(params);
-}
-
-void launch_splitk(const Params& params, const Resources& with) {
-  const int64_t most = with.workspace ? splitk::tokens_per_pass(params) : splitk::kMaxPassTokens;
-  for (int64_t first = 0; first < params.num_tokens; first += most) {
-    launch_pass(params.tokens_from(first, most), first + most >= params.num_tokens, with);
-  }
-}
-
 // The side stream reads the workspace late, so no second pass may reuse it.
 bool can_fork(const Params& params) {
-  return params.fn.data && splitk::tokens_per_pass(params) == params.num_tokens;
+  return params.fn.data &&
+         splitk::tokens_per_pass(params, splitk::workspace_limit(params)) == params.num_tokens;
 }
 
 void launch_splitk_on_side(const Params& params, const Resources& with) {
@@ -90,7 +103,8 @@ void launch_splitk_forked(const Params& params, const Resources& with) {
 }
 
 void launch_reduce_forked(const Params& params, const Resources& with) {
-  const auto partials = launch_post_and_gemm(params, with);
+  const auto partials = splitk::launch_gemm(launch_unfused_post(params, with.on), with.workspace,
+                                            with.on.gpu().num_sms, with.on);
   fork(with.on, *with.side);
   is_fusable(params)
       ? splitk::launch_reduce_collapse(params, partials, MixStore::kOnSideStream, with.on)

@@ -95,6 +95,12 @@ def test_two_passes_over_the_workspace():
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+def test_two_passes_over_a_narrow_layer_inputs_memory():
+    check("post_pre", GPU, (BF16, FP16), 601, 8, 1024)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["own", "carried"])
 @pytest.mark.parametrize("static_inputs", [False, True])
 def test_with_a_side_stream(form, static_inputs):

@@ -174,6 +174,10 @@ def test_two_passes_over_the_workspace():
     assert_coefficients_close(run("coefficients", *args), exact("coefficients", *args))
 
 
+def test_two_passes_over_the_layer_inputs_memory():
+    check_post_pre("splitk", make_case(541, 1024, n=8, device="cpu"), "own")
+
+
 def test_broadcast_residual():
     case = make_case(3, 1024, device="cpu")
     weights = case.fn[:, :1024] * 2, case.scale, case.base

@@ -148,16 +148,20 @@ void load_kernels(const StreamGuard& on) {
   slotmap::load(reduce_kernel<kMaxStreams>);
 }
 
-// The passes are even, and as few as the workspace allows.
-int64_t tokens_per_pass(const Params& params) {
-  const int64_t input_bytes = params.num_tokens * params.projection_size * size_of(params.dtype);
-  const int64_t budget = tuning::workspace_bytes(input_bytes);
-  const int64_t most = budget / (count_k_splits(params) * stride(params) * int64_t{sizeof(float)});
-  return ceil_div(params.num_tokens, ceil_div(params.num_tokens, std::min(most, kMaxPassTokens)));
+int64_t workspace_limit(const Params& params) {
+  return tuning::workspace_bytes(params.num_tokens * params.projection_size *
+                                 size_of(params.dtype));
+}
+
+// The passes are even, and as few as the room allows. Each indexes its partial sums with an int.
+int64_t tokens_per_pass(const Params& params, int64_t room_bytes) {
+  const int64_t floats = std::min<int64_t>(room_bytes / sizeof(float), INT32_MAX);
+  const int64_t most = std::min(floats / (count_k_splits(params) * stride(params)), kMaxPassTokens);
+  return ceil_div(params.num_tokens, ceil_div(params.num_tokens, most));
 }
 
 int64_t workspace_floats(const Params& params) {
-  return tokens_per_pass(params) * count_k_splits(params) * stride(params);
+  return tokens_per_pass(params, workspace_limit(params)) * count_k_splits(params) * stride(params);
 }
 
 Partials launch_gemm(const Params& params, float* workspace, int most_sms, const StreamGuard& on) {

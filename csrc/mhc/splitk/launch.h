@@ -1,5 +1,5 @@
 // The projection as a split-K GEMM and a reduction, for any shape and GPU. It is the decode path.
-// A large batch goes through the pair in several passes, which bounds the workspace.
+// A large batch goes through the pair in several passes, which bounds the partial sums.
 #pragma once
 
 #include "mhc/common/launch.h"
@@ -28,7 +28,8 @@ struct Partials {
 };
 
 void load_kernels(const StreamGuard& on);
-int64_t tokens_per_pass(const Params& params);
+int64_t workspace_limit(const Params& params);  // in bytes
+int64_t tokens_per_pass(const Params& params, int64_t room_bytes);
 int64_t workspace_floats(const Params& params);  // for one pass
 
 // The GEMM, with post fused in if the call is fusable and has it. Without a `workspace` the partial
