@@ -89,6 +89,7 @@ def test_every_form(form, dtype):
         (3, 37, torch.float16),
         (4, 35, torch.float32),
         (5, 24, torch.bfloat16),
+        (7, 35, torch.bfloat16),
         (8, 33, torch.float32),
     ],
 )

@@ -58,6 +58,7 @@ const KernelSet kKernelSets[] = {
     kernel_set<Layout<bf16, 4, 4>, kPostPre>(),
     kernel_set<Layout<bf16, 4, 4, false>>(),
     kernel_set<Layout<bf16, 8, 2>, kPostPre>(),
+    kernel_set<Layout<bf16, 8, 2>>(),
     kernel_set<Layout<bf16, 8, 2, false>>(),
     kernel_set<Layout<fp16, 4, 8>>(),
     kernel_set<Layout<fp16, 8, 2, false>>(),
