@@ -5,6 +5,7 @@ types that a schema has: `pre_mix` as a tensor or a word, and `config` as its fi
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from slotmap.mhc._config import DEFAULT_CONFIG, FIELD_TYPES, OPTIONAL_FIELDS, Config
@@ -32,6 +33,8 @@ FIXED = {
 # An exported program leaves out what equalled a default when it was saved, so these never change.
 _DEFAULTS = vars(DEFAULT_CONFIG) | {"shares_gpu": False}
 _FLAGS = (*RESULTS, "saves_stats")  # which default to False, as a tensor does to None
+# To check and pack a new one would take the host as long as the rest of a call.
+_config = lru_cache(typed=True)(Config)
 
 
 def _type(name: str) -> str:
@@ -77,5 +80,5 @@ def parse(op: str, values: Sequence[Any]) -> Call:
     word = call.pop("pre_mix_word", None)
     if word is not None and call["pre_mix"] is None:
         call["pre_mix"] = word
-    call["config"] = Config(*map(call.pop, _DEFAULTS, _DEFAULTS.values()))
+    call["config"] = _config(*map(call.pop, _DEFAULTS, _DEFAULTS.values()))
     return call
