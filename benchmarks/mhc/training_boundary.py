@@ -62,6 +62,8 @@ class Step:
                 if name == "scale":  # its three sums may all but cancel
                     size = size.hypot(exact["base"].norm())
                 errors[f"{kind} {name}"] = (error / size).item() * rows**0.5
+        # Triton's autotuner can keep a pass's graph alive, and with it the stream of these leaves.
+        self.inputs = {name: leaf.detach().requires_grad_() for name, leaf in self.inputs.items()}
         if far := {name: error for name, error in errors.items() if not error <= TOLERANCE}:
             raise AssertionError(f"{type(self.contender).__name__} is off by {far}")
         return max(errors.values())
