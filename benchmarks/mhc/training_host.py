@@ -38,6 +38,7 @@ class Boundaries:
             torch.rand(tokens, 4),
             torch.randn(tokens, 4, 4).softmax(-1),
         )
+        self.compiled = torch.compile(self.module, fullgraph=True)
 
     def plain(self) -> Tensor:
         x = residual = self.x
@@ -77,7 +78,7 @@ class Boundaries:
         return (middle - start) * 1e6 / BOUNDARIES, (end - middle) * 1e6 / BOUNDARIES
 
 
-FORMS = ("post_pre", "module", "recomputed")
+FORMS = ("post_pre", "module", "recomputed", "compiled")
 
 
 def report(times: dict[str, list[tuple[float, float]]]) -> str:
