@@ -10,7 +10,7 @@ from slotmap._warmup import warmup
 from slotmap.block_table import PAD_SLOT_ID, BlockTable, MultiGroupBlockTable, SlotMappingMode
 from slotmap.block_table._slot_mapping import compute_slot_mapping
 
-__version__ = "0.2.0.dev0"  # the build reads it from here
+__version__ = "0.2.0"  # the build reads it from here
 
 __all__ = [
     "PAD_SLOT_ID",
